@@ -1,0 +1,162 @@
+"""Linear algebra that the manifolds share. Every function takes leading batch axes."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+Method = TypeVar("Method", bound=Callable[..., Tensor])
+
+_WIDER = {
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+    torch.complex32: torch.complex64,
+}
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which geometry is done: single precision at least."""
+    return _WIDER.get(dtype, dtype)
+
+
+def widened(method: Method) -> Method:
+    """Run a manifold's method in the working dtype, and round only its result."""
+
+    @wraps(method)
+    def run(self: Any, x: Tensor, *args: Tensor, **kwargs: Any) -> Tensor:
+        if x.dtype not in _WIDER:
+            return method(self, x, *args, **kwargs)
+        wide = _WIDER[x.dtype]
+        kwargs = {key: v.to(wide) if isinstance(v, Tensor) else v for key, v in kwargs.items()}
+        return method(self, x.to(wide), *(v.to(wide) for v in args), **kwargs).to(x.dtype)
+
+    return cast(Method, run)
+
+
+def total(a: Tensor, ndim: int) -> Tensor:
+    """Sum over the last `ndim` axes, and keep them."""
+    return a.sum(-1 if ndim == 1 else tuple(range(-ndim, 0)), True) if ndim else a.clone()
+
+
+def largest(a: Tensor, ndim: int) -> Tensor:
+    """Return the largest magnitude over the last `ndim` axes, and keep them."""
+    axes = tuple(range(-ndim, 0))
+    if a.is_complex() or not ndim:
+        return a.abs().amax(axes, keepdim=True) if ndim else a.abs()
+    return torch.maximum(a.amax(axes, keepdim=True), -a.amin(axes, keepdim=True))  # no copy of a
+
+
+def all_finite(a: Tensor) -> bool:
+    return bool(a.sum().isfinite() or a.isfinite().all())  # the first test needs no copy
+
+
+def dot(a: Tensor, b: Tensor, ndim: int) -> Tensor:
+    """Return Re⟨a, b⟩ over the last `ndim` axes, and keep them."""
+    # `sum` adds pairwise. `vector_norm` does not, and loses digits on long float32 vectors.
+    return total((a.conj() * b).real if a.is_complex() else a * b, ndim)
+
+
+def nonzero(a: Tensor) -> Tensor:
+    """Make a non-negative divisor safe, so that 0 / 0 gives 0."""
+    return a.clamp_min(torch.finfo(a.dtype).tiny)
+
+
+def unit(a: Tensor, ndim: int) -> Tensor:
+    """Scale to norm 1 over the last `ndim` axes, however large or small `a` is. Zero stays zero."""
+    a = a / nonzero(largest(a, ndim))
+    return a / nonzero(dot(a, a, ndim)).sqrt()
+
+
+def real_view(a: Tensor) -> Tensor:
+    """Show a complex tensor's real and imaginary parts along a new last axis."""
+    return torch.view_as_real(a.resolve_conj()) if a.is_complex() else a
+
+
+def sym(a: Tensor) -> Tensor:
+    return (a + a.mH) * 0.5
+
+
+def eye_like(a: Tensor) -> Tensor:
+    return torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
+
+
+def _poison(a: Tensor) -> Tensor:
+    """Return 0 for each finite matrix and NaN for any other."""
+    return (a.detach() * 0).real.sum((-2, -1)).unsqueeze(-1)
+
+
+def svd(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the thin SVD. A non-finite matrix gives NaN, where LAPACK would fail its batch."""
+    u, s, vh = torch.linalg.svd(a.nan_to_num(0, 0, 0), full_matrices=False)
+    poison = _poison(a)
+    return u + poison.unsqueeze(-1), s + poison, vh
+
+
+def eigh(a: Tensor) -> tuple[Tensor, Tensor]:
+    """Return ascending eigenvalues and eigenvectors, with NaN values for a non-finite matrix."""
+    values, vectors = torch.linalg.eigh(a.nan_to_num(0, 0, 0))
+    return values + _poison(a), vectors
+
+
+def adjoint(linear: Callable[[Tensor], Tensor], g: Tensor) -> Tensor:
+    """Apply the adjoint of a linear map of tensors to `g`."""
+    with torch.enable_grad():
+        v = torch.zeros_like(g, requires_grad=True)
+        image = linear(v)
+        if not image.requires_grad:
+            raise TypeError(
+                "A projection must be made of differentiable torch operations, because the "
+                "gradient is mapped by its adjoint. Remove NumPy calls and detach() from it."
+            )
+        return torch.autograd.grad(image, v, g)[0]
+
+
+def seeded_normal(like: Tensor, seed: int) -> Tensor:
+    """Return Gaussian noise that is the same on every call and leaves torch's generator alone."""
+    # Far from the seeds that people pick, or the noise would be their own starting point.
+    generator = torch.Generator(like.device).manual_seed(0x5DEECE66 + seed)
+    return torch.randn(like.shape, dtype=like.dtype, device=like.device, generator=generator)
+
+
+class Lanczos:
+    """Lanczos's method for a symmetric `operator` on the last axis.
+
+    The basis is not reorthogonalised. That only repeats Ritz values that have converged, and the
+    extreme ones are all that is asked for.
+    """
+
+    def __init__(self, operator: Callable[[Tensor], Tensor], start: Tensor) -> None:
+        self._operator, self._remainder = operator, start
+        self._basis: list[Tensor] = []
+        self._diagonal: list[Tensor] = []
+        self._couplings = [start.norm(dim=-1, keepdim=True)]
+
+    def __len__(self) -> int:
+        return len(self._basis)
+
+    def extend(self, steps: int) -> None:
+        for _ in range(steps):
+            q = self._remainder / nonzero(self._couplings[-1])
+            w = self._operator(q)
+            if self._basis:
+                w = torch.addcmul(w, self._basis[-1], self._couplings[-1], value=-1)
+            self._basis.append(q)
+            self._diagonal.append(dot(w, q, 1))
+            self._remainder = torch.addcmul(w, q, self._diagonal[-1], value=-1)
+            self._couplings.append(torch.linalg.vector_norm(self._remainder, dim=-1, keepdim=True))
+
+    def projected(self) -> Tensor:
+        """Return the lower triangle of the operator in the basis."""
+        diagonal, couplings = torch.cat(self._diagonal, -1), torch.cat(self._couplings, -1)
+        return torch.diag_embed(diagonal) + torch.diag_embed(couplings[..., 1:-1], -1)
+
+    def ritz(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Return a Ritz value (0 is the least, −1 the greatest), its vector and its residual."""
+        values, vectors = eigh(self.projected())
+        weights = vectors[..., index]
+        vector = (weights.unsqueeze(-2) @ torch.stack(self._basis, -2)).squeeze(-2)
+        length = nonzero(vector.norm(dim=-1))
+        residual = self._couplings[-1][..., 0] * weights[..., -1].abs() / length
+        return values[..., index], vector / length.unsqueeze(-1), residual

@@ -1,0 +1,294 @@
+"""The fused step on a CPU: a Numba copy of `CautiousPoint` for spheres and flat space.
+
+A tensor is cut into segments that fit in cache, and each goes through four stages: measure,
+propose, vote and apply. One sweep over memory runs as many stages as it can. A new sweep starts
+only where a stage needs a sum over several segments, as α does.
+"""
+
+import math
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ..caution.masks import MAX_ALPHA
+from .jit import inlined, jit
+from .plan import (
+    ADAM,
+    AMBIENT,
+    DRIFT,
+    FLAT,
+    INVARIANT,
+    KEEP,
+    SPHERE,
+    STEPPED,
+    UNMASKED,
+    Plan,
+    Rule,
+)
+from .threads import numba_threads
+
+Array = NDArray[Any]
+Work = tuple[Array, Array, Array, Array, Array, Array, Array]
+"""x, g, first, second, the update, each segment's sums, and a spare segment for each thread."""
+
+SEGMENT = 16384
+
+MEASURE, PROPOSE, VOTE, APPLY = 1, 2, 4, 8
+# The sums kept for each segment. M is the masked update, and VOTERS is −1 until the vote.
+XX, XG, GG, XU, XM, MM, KEPT, VOTERS = range(8)
+
+
+@inlined
+def _measure(x: Array, g: Array) -> tuple[float, float]:
+    xx = xg = x.dtype.type(0)
+    for i in range(x.size):
+        xx += x[i] * x[i]
+        xg += x[i] * g[i]
+    return xx, xg
+
+
+@inlined
+def _propose(
+    u: Array,
+    x: Array,
+    g: Array,
+    first: Array,
+    second: Array,
+    radial: float,
+    rule: Rule,
+    again: bool,
+) -> tuple[float, float, float, float]:
+    """Feed g − radial·x to the buffers, unless this is done `again`, and write the update."""
+    real = x.dtype.type
+    beta1, gain1 = (real(1), real(0)) if again else (real(rule.beta1), real(rule.gain))
+    beta2, gain2 = (real(1), real(0)) if again else (real(rule.beta2), real(1 - rule.beta2))
+    carry, direct, scale, eps = (
+        real(rule.carry),
+        real(rule.direct),
+        real(rule.scale),
+        real(rule.eps),
+    )
+    xx = xg = gg = xu = real(0)
+    # One loop for each rule, so that each vectorises and streams all its arrays at once.
+    if rule.kind == ADAM:
+        for i in range(x.size):
+            xi, gi = x[i], g[i]
+            fed = gi - radial * xi
+            first[i] = mean = beta1 * first[i] + gain1 * fed
+            second[i] = square = beta2 * second[i] + gain2 * fed * fed
+            u[i] = ui = (carry * mean + direct * fed) / (np.sqrt(square) * scale + eps)
+            xx, xg, gg, xu = xx + xi * xi, xg + xi * gi, gg + gi * gi, xu + xi * ui
+    elif rule.kind == STEPPED:
+        for i in range(x.size):
+            xi, gi = x[i], g[i]
+            u[i] = ui = xi - first[i]
+            xx, xg, xu = xx + xi * xi, xg + xi * gi, xu + xi * ui
+    else:
+        for i in range(x.size):
+            xi, gi = x[i], g[i]
+            fed = gi - radial * xi
+            first[i] = mean = beta1 * first[i] + gain1 * fed
+            u[i] = ui = carry * mean + direct * fed
+            xx, xg, gg, xu = xx + xi * xi, xg + xi * gi, gg + gi * gi, xu + xi * ui
+    return xx, xg, gg, xu
+
+
+@inlined
+def _vote(
+    u: Array, x: Array, g: Array, u_radial: float, g_radial: float, mask: int
+) -> tuple[float, float, float, float]:
+    """Replace `u` by M ⊙ u⊥, and return its sums."""
+    real = x.dtype.type
+    zero, one = real(0), real(1)
+    xm = mm = kept = voters = zero
+    a, b = (zero, zero) if mask == AMBIENT else (u_radial, g_radial)
+    otherwise = one if mask == UNMASKED else zero
+    for i in range(x.size):
+        xi, ui = x[i], u[i]
+        gradient = g[i] - b * xi
+        agreement = (ui - a * xi) * (one if gradient > 0 else -one if gradient < 0 else zero)
+        # Multiplying, where a branch would select, keeps a NaN in the result.
+        u[i] = masked = (ui - u_radial * xi) * (one if agreement > 0 else otherwise)
+        xm += xi * masked
+        mm += masked * masked
+        kept += one if agreement > 0 else zero
+        voters += one if agreement != 0 else zero
+    return xm, mm, kept, voters
+
+
+@inlined
+def _apply(u: Array, x: Array, first: Array, a: float, b: float, rule: Rule) -> None:
+    """Write a·x + b·u as the new point."""
+    # Adding the change to x rounds less than scaling x by a number close to 1.
+    shrink, gain = x.dtype.type(a - 1), x.dtype.type(b)
+    if rule.kind == STEPPED:
+        for i in range(x.size):
+            first[i] = x[i] + (shrink * x[i] + gain * u[i])
+    else:
+        for i in range(x.size):
+            x[i] += shrink * x[i] + gain * u[i]
+
+
+@inlined
+def _inverse_square(xx: float, plan: Plan) -> float:
+    """Return the 1 / ‖x‖² by which a vector's radial part is removed."""
+    if plan.geometry == FLAT or xx == 0:
+        return 0.0
+    return 1 / (xx + plan.eps * (2 * math.sqrt(xx) + plan.eps)) if plan.eps else 1 / np.float64(xx)
+
+
+@inlined
+def _coefficients(sums: Array, alpha: float, plan: Plan) -> tuple[float, float]:
+    """Return (a, b) such that the retracted point is a·x + b·M ⊙ u⊥."""
+    a, b = 1 - plan.decay, -plan.step * alpha
+    if plan.geometry == FLAT:
+        return a, b
+    if plan.mask != UNMASKED:
+        a -= b * sums[XM] * _inverse_square(sums[XX], plan)  # the projection after the mask
+    square = a * a * sums[XX] + 2 * a * b * sums[XM] + b * b * sums[MM]
+    if plan.norm == DRIFT or square == 0:
+        return a, b
+    norm = math.sqrt(np.float64(sums[XX])) if plan.norm == KEEP else plan.norm
+    scale = norm / math.sqrt(square) if square < math.inf else math.nan
+    return a * scale, b * scale
+
+
+@inlined
+def _is_orthogonal(sums: Array, length: int, plan: Plan) -> bool:
+    """AdamP's test: whether the gradient is nearly orthogonal to a point."""
+    norms = max(math.sqrt(sums[XX]), plan.eps) * max(math.sqrt(sums[GG]), plan.eps)
+    return abs(sums[XG]) / norms < plan.delta / math.sqrt(length)
+
+
+@jit
+def _run(
+    thread: int, threads: int, stages: int, work: Work, alpha: float, rule: Rule, plan: Plan
+) -> None:
+    """Run `stages` on one thread's share of the segments."""
+    all_x, all_g, all_first, all_second, all_u, all_sums, spares = work
+    real, count, parts = all_x.dtype.type, len(all_sums), -(-plan.length // SEGMENT)
+    hopeful = parts == 1
+    for segment in range(count * thread // threads, count * (thread + 1) // threads):
+        point, part = divmod(segment, parts)
+        low = point * plan.length + part * SEGMENT
+        high = min(low + SEGMENT, (point + 1) * plan.length)
+        x, g, sums = all_x[low:high], all_g[low:high], all_sums[segment]
+        first, second, stored = all_first[low:high], all_second[low:high], high <= all_u.size
+        u = all_u[low:high] if stored else spares[thread]
+        if stages & MEASURE:
+            sums[XX], sums[XG] = _measure(x, g)
+        if stages == MEASURE:
+            continue
+        # The update is found again if there was no room for it, or a hopeful vote has masked it.
+        lost = not stages & PROPOSE and (not stored or (stages & VOTE and sums[VOTERS] >= 0))
+        if stages & PROPOSE or lost:
+            radial = real(sums[XG] * _inverse_square(sums[XX], plan) if plan.feed_tangent else 0)
+            found = _propose(u, x, g, first, second, radial, rule, lost)
+            if not lost:
+                sums[XU] = found[3]
+                if not plan.feed_tangent:
+                    sums[XX], sums[XG], sums[GG] = found[:3]
+        votes = stages & VOTE or (lost and stages & APPLY)
+        if plan.geometry == INVARIANT:
+            # While every row passes the test, vote as on spheres: the row is still in cache.
+            votes = hopeful = hopeful and _is_orthogonal(sums, plan.length, plan)
+        if votes:
+            inverse = _inverse_square(sums[XX], plan)
+            a, b = (sums[XU] * inverse, sums[XG] * inverse) if inverse != 0 else (0.0, 0.0)
+            tally = _vote(u, x, g, real(a), real(b), plan.mask)
+            if stages != APPLY:
+                sums[XM], sums[MM], sums[KEPT], sums[VOTERS] = tally
+        if stages & APPLY:
+            a, b = _coefficients(sums, alpha, plan)
+            _apply(u, x, first, a, b, rule)
+
+
+@numba.njit(parallel=True, cache=True)
+def _sweep(stages: int, work: Work, alpha: float, rule: Rule, plan: Plan) -> None:
+    threads = len(work[6])
+    if threads == 1:
+        _run(np.int64(0), threads, stages, work, alpha, rule, plan)
+    else:
+        for thread in numba.prange(threads):
+            _run(np.int64(thread), threads, stages, work, alpha, rule, plan)
+
+
+@jit
+def _pool(sums: Array, span: int, stride: int, begin: int, end: int) -> None:
+    """Give each run of `span` segments the totals, in some columns, of every `stride`-th one."""
+    for point in range(0, len(sums), span):
+        for column in range(begin, end):
+            pooled = 0.0
+            for segment in range(point, point + span, stride):
+                pooled += sums[segment, column]
+            for segment in range(point, point + span):
+                sums[segment, column] = pooled
+
+
+@jit
+def _step(
+    x: Array,
+    g: Array,
+    first: Array,
+    second: Array,
+    update: Array,
+    sums: Array,
+    spares: Array,
+    rule_fields: tuple,
+    plan_fields: tuple,
+) -> tuple[float, float]:
+    work, rule, plan = (
+        (x, g, first, second, update, sums, spares),
+        Rule(*rule_fields),
+        Plan(*plan_fields),
+    )
+    one = np.int64(1)  # a literal would have its callee compiled once more
+    span = len(sums) // (x.size // plan.length)  # the segments in one point
+    for segment in range(len(sums)):
+        sums[segment, VOTERS] = -1
+    stages = one * (MEASURE * plan.feed_tangent | PROPOSE | VOTE)
+    if plan.feed_tangent and span > 1:
+        _sweep(one * MEASURE, work, 1.0, rule, plan)
+        _pool(sums, span, one, one * XX, one * GG)
+        stages -= MEASURE
+    if plan.geometry == INVARIANT or (plan.geometry == SPHERE and span > 1):
+        _sweep(one * PROPOSE, work, 1.0, rule, plan)
+        _pool(sums, span, one, one * (XU if plan.feed_tangent else XX), one * XM)
+        stages -= PROPOSE
+    if plan.geometry == INVARIANT:
+        spheres = True
+        for row in range(0, len(sums), span):
+            spheres = spheres and _is_orthogonal(sums[row], plan.length, plan)
+        if spheres and span == 1 and sums[:, VOTERS].min() >= 0:
+            stages -= VOTE
+        if not spheres:
+            _pool(sums, len(sums), span, one * XX, one * XM)
+            span, spheres = len(sums), _is_orthogonal(sums[0], x.size, plan)
+        geometry, decay = (SPHERE, plan.invariant_decay) if spheres else (FLAT, plan.decay)
+        plan = Plan(geometry, plan.length, plan.mask, plan.step, decay, *plan[5:])
+    if stages:
+        _sweep(stages, work, 1.0, rule, plan)
+    if plan.geometry == SPHERE and span > 1:
+        _pool(sums, span, one, one * XM, one * KEPT)
+    kept = voters = 0.0
+    for segment in range(len(sums)):
+        kept, voters = kept + sums[segment, KEPT], voters + sums[segment, VOTERS]
+    alpha = 1.0 if plan.mask == UNMASKED else min(max(voters, 1) / max(kept, 1), MAX_ALPHA)
+    _sweep(one * APPLY, work, alpha, rule, plan)
+    return kept, voters
+
+
+def step(tensors: list[torch.Tensor], rule: Rule, plan: Plan) -> tuple[float, float]:
+    """Take the step on (x, g, first, second), which are contiguous. Return the mask's counts."""
+    x, g, first, second = [tensor.numpy().ravel() for tensor in tensors]
+    with numba_threads(x.size) as threads:
+        sums = np.empty((x.size // plan.length * -(-plan.length // SEGMENT), 8), x.dtype)
+        # Of a large tensor's update, the end is not stored, so that all this is smaller than x.
+        spare = min(plan.length, SEGMENT) if x.size > 8 * SEGMENT else 0
+        stored = max(x.size - sums.size - (threads + 1) * spare, 0) if spare else x.size
+        update, spares = np.empty(stored, x.dtype), np.empty((threads, spare), x.dtype)
+        # Numba takes longer to read the type of a named tuple than to step a small tensor.
+        return _step(x, g, first, second, update, sums, spares, tuple(rule), tuple(plan))

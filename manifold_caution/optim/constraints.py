@@ -1,0 +1,232 @@
+"""Put a module's weights on manifolds.
+
+A tag on a Parameter does not survive copying, sharding or `load_state_dict(assign=True)`, so the
+record lives on the module. Optimizers are handed bare tensors, so every record in the process is
+also listed here, weakly, and a tensor is looked up by identity.
+"""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import geoopt
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ..caution import CautiousManifold, as_cautious
+from ..manifolds.linalg import working_dtype
+from .layout import layout_of
+
+Module = TypeVar("Module", bound=nn.Module)
+
+_ATTRIBUTE = "_manifold_constraints"
+_ALREADY_THERE = 1e-6
+
+
+class Constraint:
+    """The record that a module's parameter lies on a manifold."""
+
+    def __init__(self, module: nn.Module, name: str, manifold: geoopt.Manifold) -> None:
+        self.__setstate__({"module": module, "name": name, "manifold": manifold})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"module": self.module(), "name": self.name, "manifold": self.manifold}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A strong reference would be a cycle, and keep a deleted model's memory until collected.
+        module = state["module"]
+        self.module = (lambda: None) if module is None else weakref.ref(module)
+        self.name: str = state["name"]
+        self.manifold: geoopt.Manifold = state["manifold"]
+        registry.add(self)
+
+    def __str__(self) -> str:
+        return f"{type(self.module()).__name__}.{self.name}"
+
+    @property
+    def tensor(self) -> Tensor | None:
+        """The module's parameter as it is now."""
+        module = self.module()
+        return None if module is None else module._parameters.get(self.name)
+
+    @property
+    def padding_row(self) -> int | None:
+        return getattr(self.module(), "padding_idx", None) if self.name == "weight" else None
+
+    def lost(self) -> RuntimeError:
+        return RuntimeError(
+            f"{self} is constrained to {self.manifold!r}, but is no longer a parameter of its "
+            "module: was it pruned or parametrized? Call unconstrain() on it first."
+        )
+
+
+class Registry:
+    """Every live constraint."""
+
+    def __init__(self) -> None:
+        self.records: weakref.WeakSet[Constraint] = weakref.WeakSet()
+        self.version = 0
+        """Counts changes, so that an optimizer can tell when to look again."""
+
+    def add(self, record: Constraint) -> None:
+        if not self.version:
+            register_optimizer_step_pre_hook(_refuse_bare_optimizer)
+        self.records.add(record)
+        self.version += 1
+
+    def remove(self, record: Constraint) -> None:
+        self.records.discard(record)
+        self.version += 1
+
+    def by_tensor(self) -> dict[int, list[Constraint]]:
+        """Return the records under the `id` of each constrained tensor."""
+        found: dict[int, list[Constraint]] = {}
+        for record in self.records:
+            if record.tensor is not None:
+                found.setdefault(id(record.tensor), []).append(record)
+        return found
+
+
+registry = Registry()
+
+
+@torch._disable_dynamo
+def _refuse_bare_optimizer(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if not registry.records or getattr(optimizer, "_keeps_constraints", False):
+        return
+    constrained = registry.by_tensor()
+    for group in optimizer.param_groups:
+        for param in group["params"]:
+            if id(param) in constrained and param.grad is not None:
+                record, kind = constrained[id(param)][0], type(optimizer).__name__
+                raise RuntimeError(
+                    f"{record} is constrained to {record.manifold!r}, and {kind} would take it "
+                    "off. Wrap the optimizer, as in manifold_caution.Cautious(optimizer), or use "
+                    "manifold_caution.AdamW."
+                )
+
+
+def constrain(module: Module, name: str, manifold: geoopt.Manifold) -> Module:
+    """Move a module's parameter to the nearest point of `manifold`, and keep it there.
+
+    The manifold sees a weight as the matrix (first axis, everything else). Neither `forward` nor
+    the keys of `state_dict` change. Train the module with an optimizer of this package, or with
+    any other inside `Cautious`: a bare one raises an error.
+
+    Args:
+        module: The module, which is changed in place and returned.
+        name: The parameter's name, such as "weight" or "encoder.proj.weight".
+        manifold: Any manifold. It replaces an earlier constraint on this parameter.
+    """
+    owner, leaf = _owner(module, name)
+    param = owner._parameters.get(leaf)
+    if param is None:
+        offered = [key for key, _ in module.named_parameters()]
+        raise ValueError(f"{type(module).__name__} has no parameter {name!r}. It has {offered}.")
+    if isinstance(param, geoopt.ManifoldParameter):
+        raise TypeError(f"{name} is a ManifoldParameter on {param.manifold!r} already.")
+    if nn.parameter.is_lazy(param):
+        raise ValueError(f"{name} has no shape yet. Run the lazy module once, then constrain it.")
+    for other in registry.by_tensor().get(id(param), []):
+        if (other.module(), other.name) != (owner, leaf) and repr(other.manifold) != repr(manifold):
+            raise ValueError(
+                f"{name} is tied to {other}, which is on {other.manifold!r}, so it cannot be on "
+                f"{manifold!r} too. Call unconstrain() on it first."
+            )
+    _move_onto(as_cautious(manifold), param, name, getattr(owner, "padding_idx", None))
+    records = owner.__dict__.setdefault(_ATTRIBUTE, {})
+    if leaf in records:
+        records[leaf].manifold = manifold  # optimizers that hold the record must see the change
+        registry.add(records[leaf])
+    else:
+        records[leaf] = Constraint(owner, leaf, manifold)
+    return module
+
+
+@torch.no_grad()
+def _move_onto(manifold: CautiousManifold, param: Tensor, name: str, padding: int | None) -> None:
+    layout = layout_of(param, as_matrix=True, rows_apart=False)
+    x = layout.unwrap(param.detach()).to(working_dtype(param.dtype))
+    manifold.check_form(x, name)
+    if x.is_meta or not x.numel():
+        return
+    if not x.isfinite().all():
+        raise ValueError(f"{name} has NaN or infinite entries. Initialise it, then constrain it.")
+    if manifold.defect(x).max() <= max(_ALREADY_THERE, torch.finfo(param.dtype).eps / 2):
+        return
+    nearest = manifold.projx(x)
+    if padding is not None and nearest[padding].abs().max() < 1e-4 and not x[padding].any():
+        nearest[padding] = 0  # rounding noise, which Adam would blow up
+    manifold.check(nearest, name, "It has no nearest point there: initialise it to other values.")
+    param.copy_(layout.wrap(nearest))
+
+
+def unconstrain(module: Module, name: str | None = None) -> Module:
+    """Remove the constraint on a parameter, or all of a module's. The values stay as they are."""
+    if name is None:
+        chosen = list(_records(module))
+    else:
+        owner, leaf = _owner(module, name)
+        own = owner.__dict__.get(_ATTRIBUTE, {}).get(leaf)
+        chosen = [own] if own else registry.by_tensor().get(id(owner._parameters.get(leaf)), [])
+        if not chosen:
+            raise ValueError(
+                f"{name!r} is not constrained. These are: {list(constraints(module))}."
+            )
+    by_tensor = registry.by_tensor()
+    tied = [other for record in chosen for other in by_tensor.get(id(record.tensor), [])]
+    for record in {*chosen, *tied}:
+        del record.module().__dict__[_ATTRIBUTE][record.name]
+        registry.remove(record)
+    return module
+
+
+def constraints(module: nn.Module) -> dict[str, geoopt.Manifold]:
+    """Return the manifold of each constrained parameter and `ManifoldParameter`, by name."""
+    return {name: manifold for name, _, manifold, _ in _constrained(module)}
+
+
+@torch.no_grad()
+def violations(module: nn.Module) -> dict[str, float]:
+    """Return how far each parameter in `constraints(module)` is from its manifold.
+
+    The figure is relative: |‖x‖ / radius − 1| for the worst point on a Sphere, the same for σ₁ on
+    a SpectralSphere, and the largest entry of |XᵀX − I| on Stiefel and Grassmann.
+    """
+    report = {}
+    for name, param, manifold, as_matrix in _constrained(module):
+        x = layout_of(param, as_matrix, rows_apart=False).unwrap(param.detach())
+        defect = (
+            as_cautious(manifold).defect(x.to(working_dtype(x.dtype)))
+            if x.isfinite().all()
+            else None
+        )
+        report[name] = float("nan") if defect is None else float(defect.max())
+    return report
+
+
+def _constrained(module: nn.Module) -> Iterator[tuple[str, Tensor, geoopt.Manifold, bool]]:
+    for record in _records(module):
+        if record.tensor is None:
+            raise record.lost()
+    by_tensor = registry.by_tensor()
+    for name, param in module.named_parameters():
+        if id(param) in by_tensor:
+            yield name, param, by_tensor[id(param)][0].manifold, True
+        elif isinstance(param, geoopt.ManifoldParameter):
+            yield name, param, param.manifold, False
+
+
+def _records(module: nn.Module) -> Iterator[Constraint]:
+    for submodule in module.modules():
+        yield from submodule.__dict__.get(_ATTRIBUTE, {}).values()
+
+
+def _owner(module: nn.Module, name: str) -> tuple[nn.Module, str]:
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"Expected a torch.nn.Module, got {type(module).__name__}. Pass the layer.")
+    path, _, leaf = name.rpartition(".")
+    owner = module.get_submodule(path)
+    # A compiled module only forwards to the one that it wraps.
+    return getattr(owner, "_orig_mod", owner), leaf

@@ -1,0 +1,186 @@
+"""One parameter as an optimizer sees it (`Weight`), and one step of it (`Move`)."""
+
+from functools import cache, cached_property
+from typing import Any
+
+import geoopt
+import torch
+from torch import Tensor
+
+from ..caution import CautiousManifold, CautiousPoint, Mask, as_cautious
+from ..kernels import Plan, plan
+from ..manifolds import Euclidean, Sphere
+from ..manifolds.linalg import working_dtype
+from .constraints import Constraint
+from .layout import Layout, is_sharded, layout_of
+
+State = dict[str, Any]
+
+KERNEL_MASKS: dict[Mask, int] = {
+    None: plan.UNMASKED,
+    "tangent": plan.TANGENT,
+    "ambient": plan.AMBIENT,
+}
+
+
+@cache
+def _flat_space() -> CautiousManifold:
+    return CautiousManifold(Euclidean())
+
+
+class Weight:
+    """A parameter with its manifold, and the name by which errors call it."""
+
+    def __init__(self, param: Tensor, name: str, constraint: Constraint | None) -> None:
+        self.param, self.name, self.constraint = param, name, constraint
+        given = getattr(param, "manifold", None) if constraint is None else constraint.manifold
+        self._given = given
+        self.manifold = as_cautious(given) if isinstance(given, geoopt.Manifold) else _flat_space()
+        self.is_flat = self.manifold.is_flat
+        self.decays = self.is_flat or self.manifold.retraction == "decay"
+        """Whether decoupled weight decay applies. Under a hard constraint it does nothing."""
+        geometry, retraction = self.manifold.geometry, self.manifold.retraction
+        plugged = self.manifold.projection is not None or callable(retraction)
+        self.sphere = geometry if type(geometry) is Sphere and not plugged else None
+        self._version_checked = -1
+
+    def is_under(self, record: Constraint | None) -> bool:
+        """Whether this was built from the constraint as it is now."""
+        return record is self.constraint and (record is None or record.manifold is self._given)
+
+    def check(self) -> None:
+        """Raise an error if the parameter has left its module, or was set off its manifold."""
+        record = self.constraint
+        if record is not None and record.tensor is not self.param and record.module() is not None:
+            if record.tensor is None:
+                raise record.lost()
+            # Between a forward and a backward pass, FSDP lends the module a gathered tensor.
+            if not is_sharded(self.param) or is_sharded(record.tensor):
+                raise RuntimeError(
+                    f"{self.name} was replaced in its module after the optimizer was built, so "
+                    "the optimizer holds a stale tensor. Build the optimizer after sharding, "
+                    "to_empty() or load_state_dict(assign=True)."
+                )
+        if not self.is_flat and self.param._version != self._version_checked:
+            self._check_on_manifold()
+            self.mark_checked()
+
+    def mark_checked(self) -> None:
+        self._version_checked = self.param._version
+
+    def _check_on_manifold(self) -> None:
+        cure = "Call constrain() after initialising it."
+        if self.constraint is None:
+            cure = "Start it from manifold.random(...) or manifold.projx(...)."
+        x, layout = self.param.detach(), self.layout(None)
+        if layout.pool is not None:
+            # All processes must reach one verdict, or the rest would wait for one that raised.
+            shard = layout.unwrap(x).to(working_dtype(x.dtype))
+            off = ~(self.manifold.defect(shard) <= self.manifold.allowance(x.dtype))
+            if not layout.pool(off.sum()):
+                return
+        whole = layout_of(self.param, self.constraint is not None, rows_apart=False)
+        self.manifold.check(whole.unwrap(x), self.name, cure)
+
+    def layout(self, mask: Mask) -> Layout:
+        as_matrix = self.constraint is not None
+        ndim = min(self.param.ndim, 2) if as_matrix else self.param.ndim
+        rows_apart = self.is_flat and mask != "vector"
+        rows_apart |= self.sphere is not None and self.sphere.ndim < ndim
+        return layout_of(self.param, as_matrix, rows_apart and not callable(mask))
+
+    def value(self, state: State) -> Tensor:
+        """Return the tensor to step: the parameter, or a master copy if it has half precision."""
+        param = self.param.detach()
+        dtype = working_dtype(param.dtype)
+        if dtype == param.dtype:
+            return param
+        master = state.get("master")
+        if master is None:
+            layout, master = self.layout(None), torch.empty_like(param, dtype=dtype)
+            return master.copy_(layout.wrap(self.manifold.widen(layout.unwrap(param))))
+        # Where the parameter is not the rounded copy, someone has set it since the last step.
+        return master.copy_(torch.where(master.to(param.dtype) == param, master, param.to(dtype)))
+
+    def publish(self, value: Tensor, state: State, moved: bool) -> None:
+        """Finish a step that has changed `value` in place."""
+        if value.dtype != self.param.dtype:
+            state["master"] = value
+            if moved:
+                self.param.copy_(value)
+        self.mark_checked()
+
+    def gradient(self) -> Tensor:
+        """Return the gradient, dense and in the working dtype. It may be `.grad`'s own memory."""
+        assert self.param.grad is not None
+        grad, dtype = self.param.grad.detach(), working_dtype(self.param.dtype)
+        if grad.layout != torch.strided:
+            grad = grad.to_dense()
+        return grad if grad.dtype == dtype else grad.to(dtype)
+
+    def plan(self, mask: Mask, step: float, decay: float) -> Plan | None:
+        """Describe the step to a fused kernel, or return None if it is beyond them."""
+        if self.is_flat and mask == "householder":
+            mask = "tangent"
+        if callable(mask) or mask not in KERNEL_MASKS:
+            return None
+        if self.is_flat:
+            return Plan(plan.FLAT, self.param.numel(), KERNEL_MASKS[mask], step, decay)
+        if self.sphere is None or self.manifold.retraction == "exp":
+            return None
+        shape, axes = self.param.shape, self.sphere.ndim
+        if self.constraint is not None and len(shape) > 2:
+            axes += len(shape) - 2
+        norm = plan.DRIFT if self.decays else self.sphere.radius or plan.KEEP
+        length, decay = shape[-axes:].numel(), decay * self.decays
+        return Plan(plan.SPHERE, length, KERNEL_MASKS[mask], step, decay, norm, True)
+
+
+class Move:
+    """The plain torch step of one weight, from `value` with the gradient `grad`.
+
+    Tensors come and go in the parameter's own shape and sharding, except for directions, which
+    stay as the manifold sees them.
+    """
+
+    def __init__(
+        self, weight: Weight, mask: Mask, state: State, value: Tensor, grad: Tensor
+    ) -> None:
+        self.weight, self.layout = weight, weight.layout(mask)
+        self.memory = {key: state[key] for key in ("singular_vector",) if key in state}
+        """What to add to the optimizer's state after the step."""
+        self.grad = self.layout.unwrap(grad)
+        x = self.layout.unwrap(value)
+        self.point = CautiousPoint(weight.manifold, x, mask, 0, self.memory, self.layout.pool)
+
+    @cached_property
+    def covector(self) -> Tensor:
+        return self.point.covector(self.grad)
+
+    def tangent_gradient(self) -> Tensor:
+        """Return the Riemannian gradient, which is what an update rule must be fed.
+
+        Fed the Euclidean one, Adam scales each coordinate by a radial part that never goes to
+        zero, and stalls short of the optimum.
+        """
+        return self.layout.wrap(self.point.sharp(self.covector))
+
+    def direction(self, update: Tensor) -> Tensor:
+        direction = self.point.direction(self.layout.unwrap(update), self.grad, self.covector)
+        return self._keep_padding(direction)
+
+    def arrival(self, displacement: Tensor, decay: float) -> Tensor:
+        """Return the new value, after a tangent displacement and decoupled weight decay."""
+        point = self._keep_padding(self.point.retract(displacement))
+        if decay and self.weight.decays:
+            point = point.add(self.point.x, alpha=-decay)
+        return self.layout.wrap(point)
+
+    def _keep_padding(self, tensor: Tensor) -> Tensor:
+        """Hold an embedding's padding row at zero, where the manifold mixes its rows."""
+        record = self.weight.constraint
+        if record is None or record.padding_row is None or self.weight.manifold.ndim < 2:
+            return tensor
+        tensor = tensor.clone()
+        tensor[record.padding_row] *= self.point.x[record.padding_row].any()
+        return tensor

@@ -1,0 +1,6 @@
+"""Deterministic solvers."""
+
+from .minimize import minimize
+from .result import Result, Status
+
+__all__ = ["Result", "Status", "minimize"]

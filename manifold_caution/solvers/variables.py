@@ -1,0 +1,224 @@
+"""The user's variables, which may be a tuple or dict of arrays or tensors, as one flat vector."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._arguments import as_tensor
+from ..caution import CautiousManifold, Mask, as_cautious
+from ..manifolds import Euclidean, SpectralSphere, Sphere
+from ..manifolds.linalg import largest, real_view, working_dtype
+from ..manifolds.stiefel import Orthonormal
+from .lanes import Lanes, dot, larger, where
+
+
+class Block:
+    """One variable: its manifold, its form, and its span of the flat vector."""
+
+    def __init__(
+        self, name: str, value: Tensor, manifold: CautiousManifold, batch_dims: int, start: int
+    ) -> None:
+        self.name, self.manifold = name, manifold
+        self.shape, self.dtype, self.is_complex = (
+            tuple(value.shape),
+            value.dtype,
+            value.is_complex(),
+        )
+        self.length = value.shape[batch_dims:].numel() * (1 + self.is_complex)
+        self.span = slice(start, start + self.length)
+        self.points = value.shape[batch_dims : value.ndim - manifold.ndim].numel()
+        self.mask: Mask = None
+
+
+class Variables:
+    """Maps between what the user's functions see and the real vectors that solvers work on."""
+
+    def __init__(self, x0: Any, manifold: Any, batch: bool, name: str = "x0") -> None:
+        self._template = _spread(manifold, x0)
+        given = list(_leaves(self._template, x0, name))
+        if not given:
+            raise ValueError(f"{name} has no variables.")
+        self.numpy = not any(isinstance(value, Tensor) for _, _, value in given)
+        tensors = [as_tensor(value, label).detach() for label, _, value in given]
+        self.batch_dims, self.lanes = int(batch), tuple(tensors[0].shape[: int(batch)])
+        self.blocks: list[Block] = []
+        self.length = 0
+        for (label, on, _), tensor in zip(given, tensors, strict=True):
+            self._check(label, tensor, cautious := as_cautious(on))
+            self.blocks.append(Block(label, tensor, cautious, self.batch_dims, self.length))
+            self.length += self.blocks[-1].length
+        reals = [tensor.real.dtype for tensor in tensors]
+        self.eps = max(torch.finfo(dtype).eps for dtype in reals)
+        self.dtype = max(map(working_dtype, reals), key=lambda dtype: dtype.itemsize)
+        self.device = next((v.device for _, _, v in given if isinstance(v, Tensor)), "cpu")
+        self.kinked = any(block.manifold.kinked for block in self.blocks)
+        self.ambient_metric = all(block.manifold.ambient_metric for block in self.blocks)
+        self._curved = [b for b in self.blocks if not b.manifold.geometry.ambient_metric]
+        self._unbounded = any(isinstance(b.manifold.geometry, Euclidean) for b in self.blocks)
+        self._single = not isinstance(self._template, dict | tuple | list)
+        self._real_only = (
+            self.blocks[0].shape if self._single and not tensors[0].is_complex() else None
+        )
+        self._flat_already = self._real_only == (*self.lanes, self.length)
+        self.given = self.flatten(tensors)
+        """The starting point as it was given, which may be off the manifold."""
+
+    def _check(self, name: str, value: Tensor, manifold: CautiousManifold) -> None:
+        if manifold.retraction == "decay":
+            raise ValueError(
+                'The "decay" retraction leaves the sphere, and only an optimizer\'s weight decay '
+                'pulls it back. Use "normalize" or "exp" here.'
+            )
+        manifold.check_form(value, name)
+        if not value.numel():
+            raise ValueError(f"{name} has shape {tuple(value.shape)}, with no entries.")
+        if not value.isfinite().all():
+            raise ValueError(f"{name} has NaN or infinite entries. Start from finite values.")
+        if self.batch_dims and (value.ndim <= manifold.ndim or value.shape[:1] != self.lanes):
+            raise ValueError(
+                f"With batch=True, every variable needs one leading axis of problems, before the "
+                f"{manifold.ndim} of {manifold!r}. But {name} has shape {tuple(value.shape)}."
+            )
+
+    def start(self) -> Tensor:
+        """Return the point of the manifold that is nearest to the given one."""
+        points = []
+        for block, x in zip(self.blocks, self.split(self.given), strict=True):
+            manifold = block.manifold
+            points.append(manifold.projx(x))
+            centred = isinstance(manifold.geometry, Sphere | SpectralSphere | Orthonormal)
+            if centred and (largest(x, manifold.ndim) == 0).any():
+                raise ValueError(
+                    f"{block.name} has a point that is all zeros, which has no nearest point on "
+                    f"{manifold.geometry!r}. Start from manifold.random(...)."
+                )
+            manifold.check(points[-1], block.name, "Start from manifold.random(...).")
+        return self.flatten(points)
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        """Return each variable's part of a flat vector, in its shape."""
+        if self._real_only is not None:
+            return [flat if self._flat_already else flat.view(self._real_only)]
+        parts = []
+        for block in self.blocks:
+            part = flat[..., block.span]
+            if block.is_complex:
+                part = torch.view_as_complex(part.clone().reshape(*block.shape, 2).contiguous())
+            parts.append(part.reshape(block.shape))
+        return parts
+
+    def join(self, parts: list[Tensor]) -> Tensor:
+        """The inverse of `split`."""
+        if self._real_only is not None and parts[0].ndim > self.batch_dims:
+            return parts[0].flatten(self.batch_dims).contiguous()
+        return torch.cat([real_view(part).reshape(*self.lanes, -1) for part in parts], -1)
+
+    def flatten(self, parts: list[Tensor]) -> Tensor:
+        """Join tensors of any dtype and device into a new flat vector."""
+        dtypes = self.dtype, torch.complex128 if self.dtype == torch.float64 else torch.complex64
+        pairs = zip(parts, self.blocks, strict=True)
+        return self.join(
+            [part.to(self.device, dtypes[b.is_complex], copy=True) for part, b in pairs]
+        )
+
+    def leaves(self, flat: Tensor) -> list[Tensor]:
+        """Return copies of the variables, each in the user's dtype."""
+        pairs = zip(self.split(flat), self.blocks, strict=True)
+        return [part.to(block.dtype, copy=True) for part, block in pairs]
+
+    def nest(self, leaves: list[Any]) -> Any:
+        """Put one value for each variable in the user's structure."""
+        return leaves[0] if self._single else _rebuild(self._template, iter(leaves))
+
+    def to_user(self, flat: Tensor) -> Any:
+        """Return a copy in the user's own form, which their functions are free to overwrite."""
+        if self.numpy and self._real_only is not None:
+            return flat.numpy().reshape(self._real_only).copy()
+        leaves = self.leaves(flat)
+        return self.nest([leaf.numpy() for leaf in leaves] if self.numpy else leaves)
+
+    def pair(self, value: Any, name: str) -> Iterator[tuple[Block, Any]]:
+        """Match each variable with its part of something in the user's structure."""
+        return zip(
+            self.blocks, [leaf for *_, leaf in _leaves(self._template, value, name)], strict=True
+        )
+
+    def from_user(self, value: Any, name: str) -> Tensor:
+        """Flatten a vector that one of the user's functions has returned."""
+        if type(value) is np.ndarray and value.shape == self._real_only and value.dtype.char == "d":
+            flat = torch.from_numpy(np.array(value, np.float64, order="C").reshape(*self.lanes, -1))
+            return flat if self.numpy and self.dtype == torch.float64 else flat.to(self.given)
+        parts = []
+        for block, leaf in self.pair(value, name):
+            label = name if self._single else f"{name} for {block.name}"
+            part = as_tensor(leaf.toarray() if hasattr(leaf, "toarray") else leaf, label)
+            if part.shape != block.shape:
+                raise ValueError(
+                    f"{label} has shape {tuple(part.shape)}, but must have the shape of "
+                    f"{block.name}, {block.shape}."
+                )
+            if part.is_complex() and not block.is_complex:
+                raise TypeError(
+                    f"{label} is complex, but {block.name} is real. Make it complex too."
+                )
+            parts.append(part.detach().to_dense())
+        return self.flatten(parts)
+
+    def size(self, x: Tensor, x_norm: Lanes) -> Lanes:
+        """Return the length of a step that would change `x` altogether."""
+        square = x_norm * x_norm
+        for block in self._curved:
+            # There the norm of x says nothing, and the radius of curvature is about 1.
+            part = x[..., block.span]
+            square = larger(square - dot(part, part), 0.0) + block.points
+        return np.sqrt(larger(square, 1.0) if self._unbounded else where(square > 0, square, 1.0))
+
+    def each(self, function: Callable[..., Tensor], owners: list[Any], *flats: Tensor) -> Tensor:
+        """Call `function(owner, *parts)` for each variable, and join the results."""
+        if self._real_only is not None:
+            if self._flat_already:
+                return function(owners[0], *flats)
+            return self.join([function(owners[0], *[flat.view(self._real_only) for flat in flats])])
+        return self.join(
+            [function(*row) for row in zip(owners, *map(self.split, flats), strict=True)]
+        )
+
+
+def _spread(manifold: Any, x0: Any) -> Any:
+    """Give one manifold to every variable of a dict, or of a tuple of arrays."""
+    if isinstance(manifold, Mapping):
+        return dict(manifold)
+    if isinstance(manifold, tuple | list):
+        return manifold
+    if isinstance(x0, Mapping):
+        return dict.fromkeys(x0, manifold)
+    if isinstance(x0, tuple) and x0 and all(getattr(x, "ndim", 0) for x in x0):
+        return (manifold,) * len(x0)
+    return manifold
+
+
+def _leaves(template: Any, value: Any, name: str) -> Iterator[tuple[str, Any, Any]]:
+    """Yield (name, manifold, value) for each variable."""
+    if isinstance(template, dict):
+        if not isinstance(value, Mapping) or set(value) != set(template):
+            raise ValueError(f"{name} must be a dict with the manifolds' keys, {list(template)}.")
+        for key, inner in template.items():
+            yield from _leaves(inner, value[key], f"{name}[{key!r}]")
+    elif isinstance(template, tuple | list):
+        if not isinstance(value, tuple | list) or len(value) != len(template):
+            raise ValueError(f"{name} must be a tuple of {len(template)}, one for each manifold.")
+        for index, inner in enumerate(template):
+            yield from _leaves(inner, value[index], f"{name}[{index}]")
+    else:
+        yield name, template, value
+
+
+def _rebuild(template: Any, leaves: Iterator[Any]) -> Any:
+    if isinstance(template, dict):
+        return {key: _rebuild(inner, leaves) for key, inner in template.items()}
+    if isinstance(template, tuple | list):
+        return tuple(_rebuild(inner, leaves) for inner in template)
+    return next(leaves)

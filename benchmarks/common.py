@@ -95,3 +95,11 @@ def timm_optimizer(module: str) -> ModuleType:
     package = sys.modules.setdefault("timm_optim", ModuleType("timm_optim"))
     package.__path__ = [str(Path(spec.origin).parent / "optim")]
     return importlib.import_module(f"timm_optim.{module}")
+
+
+def mean_and_error(values: Any, spec: str) -> str:
+    """Format a mean with its standard error."""
+    values = np.asarray(values)
+    if not np.isfinite(values).all():
+        return "diverged"
+    return f"{values.mean():{spec}} ± {values.std(ddof=1) / len(values) ** 0.5:{spec.lstrip('+')}}"

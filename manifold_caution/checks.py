@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from . import plots
 from .solvers.lanes import dot, norm
 from .solvers.objective import Objective
-from .solvers.probes import probe
+from .solvers.probes import probe, telling_direction
 from .solvers.problem import Iterate, Problem
 from .solvers.scales import Scales
 from .solvers.variables import Variables
@@ -63,10 +63,12 @@ def check_gradient(
 ) -> Check:
     """Check the gradient of `fun` near `x`. The arguments are as for `minimize`."""
     with _at(fun, x, manifold, jac, None, args) as (here, v, scales):
-        slope, steps = dot(here.egrad, v), _STEPS * scales.size
-        errors = [here.along(v, t).cost - here.cost - t * slope for t in steps]
+        # Models are taken along the chord, so that the retraction is not on trial too.
+        steps = _STEPS * scales.size
+        trials = (here.along(v, t) for t in steps)
+        errors = [y.cost - here.cost - dot(here.egrad, y.x - here.x) for y in trials]
         cure = "jac must return the Euclidean gradient: check its sign, scale and each term."
-        return _judge("The gradient", steps, np.abs(errors), scales.noise, 2, cure)
+        return _judge("The gradient", steps, np.abs(errors), scales.worst_noise, 2, cure)
 
 
 def check_hessian(
@@ -85,14 +87,15 @@ def check_hessian(
     with _at(fun, x, manifold, jac, hessp, args) as (here, v, scales):
         exact = here.problem.objective.hessian(here.x, autograd=True)
         product = None if exact is None else exact(v)
-        if product is None:
+        if exact is None or product is None:
             raise ValueError(
                 "There is no Hessian to check. Pass hessp, or a tensor x without jac and a cost "
                 "that torch can differentiate twice."
             )
         # The whole vector is compared, since ⟨v, Hv⟩ alone would miss an asymmetric error.
         steps, gradient = _STEPS * scales.size, here.problem.objective.gradient
-        changes = (gradient(here.retract(v, t)) - here.egrad - t * product for t in steps)
+        points = (here.retract(v, t) for t in steps)
+        changes = (gradient(y) - here.egrad - cast(Tensor, exact(y - here.x)) for y in points)
         errors = np.array([norm(here.restrict(change)) for change in changes])
         noise = 4 * scales.eps * (norm(here.egrad) + norm(product) * scales.size)
         cure = "hessp must return the Euclidean Hessian times v, without the manifold's term."
@@ -111,7 +114,7 @@ def check_retraction(x: Any, manifold: Any) -> Check:
         start = variables.each(lambda b, x: b.manifold.geometry.projx(x), blocks, variables.given)
         problem = Problem(Objective(lambda _: 0.0, variables))
         here = Iterate(problem, start, np.float64(0), torch.zeros_like(start))
-        v, steps = -here.random_tangent(seed=0), _STEPS * variables.size(start, norm(start))
+        v, steps = -here.random_tangent(seed=0), _STEPS * Scales(here).size
         points = [here.retract(v, t) for t in steps]
         errors = np.array([norm(y - start - t * v) for t, y in zip(steps, points, strict=True)])
         for block, y in zip(blocks, variables.split(points[-7]), strict=True):
@@ -127,14 +130,13 @@ def check_retraction(x: Any, manifold: Any) -> Check:
 def _at(
     fun: Callable[..., Any], x: Any, manifold: Any, jac: Any, hessp: Any, args: Any
 ) -> Iterator[tuple[Iterate, Tensor, Scales]]:
-    """Yield the point, a unit tangent to move along, and the scales there."""
+    """Yield the point, a tangent to move along, and the scales there."""
     with torch.no_grad(), np.errstate(all="ignore"):
         variables = Variables(x, manifold, batch=False, name="x")
         here = Problem(Objective(fun, variables, args, jac, hessp)).at(variables.start())
         if np.isnan(here.cost):
             raise ValueError("The cost or its gradient is not finite at x. Check at another point.")
-        # Steps subtract a projected vector, which matters at a kink.
-        v, scales = -here.random_tangent(seed=0), Scales(here)
+        v, scales = telling_direction(here), Scales(here)
         scales.measured(np.True_, probe(here, np.True_, scales)[0])
         scales.locate(here)
         yield here, v, scales

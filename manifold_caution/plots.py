@@ -65,3 +65,43 @@ def slope(steps: Array, errors: Array, order: int, fitted: slice, title: str) ->
     panel.set(xscale="log", xlabel="step length", ylabel="error of the model", title=title)
     panel.legend()
     return figure
+
+
+def cascade(
+    step: Array,
+    phase: Array,
+    loss: Array,
+    trace: Array,
+    radius: Array,
+    clamp: Array,
+    lr: Array,
+    rolled_back: Array,
+) -> Any:
+    """Draw a run of Atlas. Each array has an entry for each step."""
+    figure, (top, middle, bottom) = _panels(3, 1, (8, 6.5), sharex=True)
+    if (loss > 0).all():
+        top.set_yscale("log")
+    top.plot(step, loss, linewidth=1, label="loss")
+    top.plot(step[rolled_back], loss[rolled_back], "x", color="C3", label="rolled back")
+    _log_plot(middle, step, trace, label="Hessian trace")
+    _log_plot(middle, step, radius, label="trust radius")
+    _log_plot(bottom, step, lr, label="rate, with backoff")
+    _log_plot(bottom, step, clamp, label="clamp")
+    names = {1: "AdaGrad", 2: "rectified", 3: "Nesterov"}
+    for number in np.unique(phase):
+        first, last = step[phase == number][[0, -1]]
+        for panel in (top, middle, bottom):
+            panel.axvspan(
+                first - 0.5, last + 0.5, color="gray", alpha=0.12 * (number % 2), linewidth=0
+            )
+        top.text(
+            (first + last) / 2,
+            1.03,
+            names[number],
+            ha="center",
+            transform=top.get_xaxis_transform(),
+        )
+    for panel in (top, middle, bottom):
+        panel.legend(loc="best")
+    bottom.set_xlabel("step")
+    return figure

@@ -67,3 +67,9 @@ def test_the_plot_shows_the_errors():
     figure = check.plot()
     np.testing.assert_array_equal(figure.axes[0].lines[0].get_ydata()[-10:], check.errors[-10:])
     plt.close(figure)
+
+
+def test_a_gradient_of_half_the_size_is_caught_in_many_float32_dimensions():
+    d, x = torch.rand(100_000), torch.randn(100_000)
+    assert mc.check_gradient(lambda y: d @ y**2, x, mc.Sphere(), lambda y: 2 * d * y).ok
+    assert not mc.check_gradient(lambda y: d @ y**2, x, mc.Sphere(), lambda y: d * y).ok

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import choose
-from ..manifolds.linalg import dot, real_view, total, unit
+from ..manifolds.linalg import dot, from_real_view, real_view, total, unit
 
 MaskFunction = Callable[[Tensor, Tensor], Tensor]
 Mask = str | MaskFunction | None
@@ -84,5 +84,4 @@ def _tally(keep: Tensor, u: Tensor, g: Tensor, batch_dims: int) -> Vote:
 
 def weighted(u: Tensor, weights: Tensor) -> Tensor:
     """Multiply the real coordinates of `u` by `weights`. A NaN stays one, even if dropped."""
-    product = real_view(u) * weights
-    return torch.view_as_complex(product.contiguous()) if u.is_complex() else product
+    return from_real_view(real_view(u) * weights, u)

@@ -74,6 +74,11 @@ def real_view(a: Tensor) -> Tensor:
     return torch.view_as_real(a.resolve_conj()) if a.is_complex() else a
 
 
+def from_real_view(a: Tensor, like: Tensor) -> Tensor:
+    """The inverse of `real_view(like)`."""
+    return torch.view_as_complex(a.contiguous()) if like.is_complex() else a
+
+
 def sym(a: Tensor) -> Tensor:
     return (a + a.mH) * 0.5
 

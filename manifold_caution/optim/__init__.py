@@ -1,5 +1,6 @@
 """Optimizers for networks, and constraints on their weights."""
 
+from .atlas import Atlas, AtlasStats
 from .cautious import Cautious
 from .constraints import constrain, constraints, unconstrain, violations
 from .recipes import SGDP, AdamP, AdamW
@@ -8,6 +9,8 @@ __all__ = [
     "SGDP",
     "AdamP",
     "AdamW",
+    "Atlas",
+    "AtlasStats",
     "Cautious",
     "constrain",
     "constraints",

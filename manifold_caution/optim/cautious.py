@@ -160,7 +160,9 @@ class Cautious(ManifoldOptimizer):
         try:
             self.base._keeps_constraints = True  # type: ignore[attr-defined]
             for group, saved in zip(self.param_groups, options, strict=True):
-                group.update({key: 0 for key in saved if key != "params"})
+                group.update(
+                    {key: False if key == "maximize" else 0.0 for key in saved if key != "params"}
+                )
                 if masters:
                     group["params"] = [masters.get(param, param) for param in saved["params"]]
             for trial in trials:

@@ -21,7 +21,6 @@ from .layout import layout_of
 Module = TypeVar("Module", bound=nn.Module)
 
 _ATTRIBUTE = "_manifold_constraints"
-_ALREADY_THERE = 1e-6
 
 
 class Constraint:
@@ -98,7 +97,7 @@ def _refuse_bare_optimizer(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     constrained = registry.by_tensor()
     for group in optimizer.param_groups:
         for param in group["params"]:
-            if id(param) in constrained and param.grad is not None:
+            if id(param) in constrained and (param.requires_grad or param.grad is not None):
                 record, kind = constrained[id(param)][0], type(optimizer).__name__
                 raise RuntimeError(
                     f"{record} is constrained to {record.manifold!r}, and {kind} would take it "
@@ -153,7 +152,9 @@ def _move_onto(manifold: CautiousManifold, param: Tensor, name: str, padding: in
         return
     if not x.isfinite().all():
         raise ValueError(f"{name} has NaN or infinite entries. Initialise it, then constrain it.")
-    if manifold.defect(x).max() <= max(_ALREADY_THERE, torch.finfo(param.dtype).eps / 2):
+    if manifold.defect(x).max() <= max(
+        8 * torch.finfo(x.dtype).eps, torch.finfo(param.dtype).eps / 2
+    ):
         return
     nearest = manifold.projx(x)
     if padding is not None and nearest[padding].abs().max() < 1e-4 and not x[padding].any():

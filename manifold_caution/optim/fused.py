@@ -8,7 +8,7 @@ from torch import Tensor
 from .._arguments import require
 from ..caution import Mask
 from ..kernels import Counts, Rule, fused_step, plan
-from ..manifolds.linalg import real_view
+from ..manifolds.linalg import from_real_view, real_view
 from .base import Closure, Group, ManifoldOptimizer
 from .invariance import invariant_step
 from .weight import Move, State, Weight
@@ -114,4 +114,4 @@ def propose(
     if peak is not None:
         square = real_view(peak).copy_(torch.maximum(real_view(peak), square))
     ratio = real_view(update) / square.sqrt().mul_(rule.scale).add_(rule.eps)
-    return torch.view_as_complex(ratio.contiguous()) if grad.is_complex() else ratio
+    return from_real_view(ratio, grad)

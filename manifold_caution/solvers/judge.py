@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .lanes import Lanes, full, smaller, some, where
+from .lanes import Lanes, full, larger, smaller, some, where
 from .probes import escape, probe
 from .problem import Iterate
 from .result import RUNNING, Status
@@ -24,26 +24,30 @@ class Judge:
     Args:
         tol: A bound on the gradient's norm, or None for the default, which is free of scale.
         screen_steps: Lanczos steps in the search for negative curvature.
+        stiffest: Curvature beyond this is a penalty's, and does not loosen the default tolerance.
     """
 
-    def __init__(self, lanes: tuple[int, ...], tol: Lanes | None, screen_steps: int) -> None:
-        self.tol, self.screen_steps = tol, screen_steps
+    def __init__(
+        self, lanes: tuple[int, ...], tol: Lanes | None, screen_steps: int, stiffest: Lanes = np.inf
+    ) -> None:
+        self.tol, self.screen_steps, self._stiffest = tol, screen_steps, stiffest
         self._streak, self._idle = full(lanes, 0), full(lanes, 0)
         self._patience = full(lanes, PATIENCE)
         self._least_cost, self._least_gradient = full(lanes, np.inf), full(lanes, np.inf)
 
     def _within_tolerance(self, here: Iterate, scales: Scales) -> Lanes:
         if self.tol is None:
-            bound = DISTANCE * scales.soft * scales.size
+            bound = DISTANCE * smaller(scales.soft, self._stiffest) * scales.detail
         else:
             # Any point of a cost that has been scaled far down has a small gradient.
-            bound = self.tol * smaller(scales.stiff * scales.size, 1.0)
+            bound = self.tol * smaller(scales.stiff * scales.detail, 1.0)
         scales.goal = where(bound < np.inf, bound, 0.0)
         return (here.grad_norm <= bound) & (bound < np.inf)
 
     def admit(self, here: Iterate, scales: Scales) -> Lanes:
         """Return each problem's status at the start."""
         finite = here.cost == here.cost
+        self._horizon = larger(scales.size, 1.0) / scales.eps**2
         wrong = np.False_
         if some(finite):
             curvature, wrong = probe(here, finite, scales)
@@ -64,10 +68,11 @@ class Judge:
             confirmed
             | (here.grad_norm <= 2 * scales.gradient_noise)
             | (self._idle >= self._patience)
+            | (scales.size > self._horizon)
         )
 
     def verdict(
-        self, here: Iterate, lanes: Lanes, stuck: Lanes, spent: Lanes, scales: Scales
+        self, here: Iterate, lanes: Lanes, stuck: Lanes, spent: Lanes, nit: Lanes, scales: Scales
     ) -> tuple[Iterate, Lanes, Lanes]:
         """Judge the paused `lanes`. Return the point, the statuses, and who has left a saddle.
 
@@ -79,13 +84,16 @@ class Judge:
         floor = 30 * scales.gradient_noise + scales.eps ** (2 / 3) * scales.stiff * scales.size
         idle = self._idle >= self._patience
         # Without a step, all that can be asked is that the cost could not show what is left.
-        unseen = here.grad_norm**2 <= 10 * scales.stiff * scales.noise
+        unseen = here.grad_norm**2 <= 10 * scales.stiff * scales.worst_noise
         stationary = self._within_tolerance(here, scales) | (stuck & unseen)
         stationary |= here.grad_norm <= where(idle | stuck, floor, 2 * scales.gradient_noise)
-        stationary &= lanes & ~wrong
+        diverged = (scales.size > self._horizon) | ~(scales.stiff * scales.worst_noise < np.inf)
+        stationary &= lanes & ~wrong & ~diverged
         left = np.False_
         if some(stationary) and self.screen_steps:
-            there, left = escape(here, stationary, scales, self.screen_steps)
+            # Descent seldom ends on a saddle, but a user may well start on one.
+            steps = self.screen_steps * (10 if some(stationary & (nit <= STREAK)) else 1)
+            there, left = escape(here, stationary, scales, steps)
             here = here.merged(left & ~spent, there)
         status = where(spent, Status.MAX_ITERATIONS, where(stuck & ~left, Status.STALLED, RUNNING))
         status = where(stationary & ~left, Status.CONVERGED, status)
@@ -93,4 +101,5 @@ class Judge:
         self._idle = where(left | (lanes & idle), _ZERO, self._idle)
         self._streak = where(lanes, _ZERO, self._streak)
         self._least_gradient = where(left, np.inf, self._least_gradient)
-        return here, where(wrong, Status.WRONG_GRADIENT, status), left & ~spent
+        status = where(diverged, Status.DIVERGED, where(wrong, Status.WRONG_GRADIENT, status))
+        return here, status, left & ~spent

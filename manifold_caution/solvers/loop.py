@@ -115,7 +115,9 @@ def solve(
                 stuck = stuck | failed
             else:
                 # A verdict costs the whole batch some evaluations, so all wait for it together.
-                here, verdict, running = judge.verdict(here, undecided, stuck, spent, scales)
+                here, verdict, running = judge.verdict(
+                    here, undecided, stuck, spent, run.nit, scales
+                )
                 status, paused, stuck = where(undecided, verdict, status), nobody, nobody
                 run.nfev, counted = (
                     run.nfev + undecided * (objective.nfev - counted),

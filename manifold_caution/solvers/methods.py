@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._arguments import choose
+from .atlas import AtlasMethod
 from .descent import AcrossKinks, Descent, Method, ProjectedGradient
 from .directions import BarzilaiBorwein, ConjugateGradient, Momentum, Steepest
 from .lbfgs import LBFGS
@@ -35,11 +36,15 @@ class Recipe:
 
     @property
     def options(self) -> list[str]:
-        own = list(inspect.signature(self.make).parameters)
+        own = [name for name in inspect.signature(self.make).parameters if name != "total_steps"]
         return own if self.search is None else [*own, "line_search"]
 
-    def build(self, options: dict[str, Any], problem: Problem) -> Method:
+    def build(self, options: dict[str, Any], problem: Problem, maxiter: int) -> Method:
         own = {key: value for key, value in options.items() if key != "line_search"}
+        if self.make is AtlasMethod:  # it never searches, so it needs no help at a kink
+            if problem.preconditioner is not None:
+                raise ValueError('"atlas" scales its own steps, and takes no preconditioner.')
+            return AtlasMethod(max(maxiter, 1), **own)
         method = self.make(**own)
         if self.search is not None:
             method = Descent(method, self._search(options.get("line_search", self.search)))
@@ -67,4 +72,5 @@ METHODS = {
     "bb": Recipe(BarzilaiBorwein, "non-monotone"),
     "lbfgs": Recipe(LBFGS, "wolfe"),
     "trust-regions": Recipe(TrustRegions, None, maxiter=1000),
+    "atlas": Recipe(AtlasMethod, None, maxiter=1000, masked=True),
 }

@@ -14,7 +14,8 @@ from .._arguments import choose, require
 from ..caution import Mask, parse_mask
 from .fused import make_problem
 from .judge import Judge
-from .lagrangian import Constraint, solve_constrained
+from .constraints import Constraint
+from .lagrangian import solve_constrained
 from .lanes import Lanes, full
 from .loop import Run, solve
 from .methods import METHODS
@@ -101,10 +102,12 @@ def minimize(
         require(isinstance(given, list | tuple), "constraints", given, "a dict or a list of dicts")
         rules = [Constraint(c, f"constraints[{i}]", variables) for i, c in enumerate(given)]
 
-        def descend(cost: Differentiable, x: Tensor, wanted: Lanes) -> tuple[Iterate, Lanes]:
+        def descend(
+            cost: Differentiable, x: Tensor, wanted: Lanes, stiffest: Lanes
+        ) -> tuple[Iterate, Lanes]:
             problem = make_problem(cost, shared["preconditioner"], shared["fused"])
-            judge = Judge(variables.lanes, tol, shared["screen_steps"])
-            return solve(problem, x, recipe.build(own, problem), judge, run, wanted)
+            judge = Judge(variables.lanes, tol, shared["screen_steps"], stiffest)
+            return solve(problem, x, recipe.build(own, problem, run.maxiter), judge, run, wanted)
 
         x, bar = variables.start(), None
         if progress:
@@ -114,7 +117,7 @@ def minimize(
         run = Run(variables, name, int(maxiter), shared["max_time"], callback, bar)
         if rules:
             return solve_constrained(objective, rules, x, descend, run)
-        return run.result(*descend(objective, x, full(variables.lanes, True)))
+        return run.result(*descend(objective, x, full(variables.lanes, True), np.inf))
 
 
 def _split_options(

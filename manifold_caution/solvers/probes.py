@@ -10,11 +10,16 @@ from .problem import Iterate
 from .scales import Scales
 
 
+def telling_direction(here: Iterate) -> Tensor:
+    """Return a tangent that is part random and part downhill, so that it has a slope to check."""
+    downhill = where(here.grad_norm > 0, -0.5 / here.grad_norm, 0.0)
+    return plus(-here.random_tangent(seed=1), downhill, here.gradient)
+
+
 def probe(here: Iterate, lanes: Lanes, scales: Scales) -> tuple[Lanes, Lanes]:
     """Take a short step. Return the curvature met, and where the gradient contradicts the cost."""
-    downhill = where(here.grad_norm > 0, -0.5 / here.grad_norm, 0.0)
-    v = plus(here.random_tangent(seed=1), downhill, here.gradient)
-    h = where(lanes, scales.eps ** (1 / 3) * scales.size, 0.0)
+    v = telling_direction(here)
+    h = where(lanes, scales.difference_step(1 / 3), 0.0)
     trial = here.along(v, h)
     for _ in range(2):
         outside = lanes & np.isnan(trial.cost)
@@ -39,7 +44,7 @@ def _contradiction(here: Iterate, there: Iterate, scales: Scales) -> Lanes:
     """Return how far the change in cost lies outside what the slopes at the two ends allow."""
     chord, rise = there.x - here.x, there.cost - here.cost
     first, last = dot(here.egrad, chord), dot(there.egrad, chord)
-    slack = 0.05 * (abs(first) + abs(last)) + 4 * scales.noise
+    slack = 0.05 * (abs(first) + abs(last)) + 4 * scales.worst_noise
     above, below = rise - larger(first, last) - slack, rise - smaller(first, last) + slack
     return where(rise != 0, where(above > 0, above, smaller(below, 0.0)), np.float64(0))
 
@@ -86,11 +91,15 @@ def _least_curvature(
     """Return the least curvature seen, per unit Euclidean norm, and where. None if not negative."""
 
     def mapping_change(v: Tensor) -> Tensor:
-        h = scales.eps**0.5 * scales.size / larger(norm(v), 1e-3)
+        h = scales.difference_step(1 / 2) / larger(norm(v), 1e-3)
         return scaled(1 / h, here.along(v, h).covector - here.covector)
 
     # There is no Hessian at a kink, but the gradient mapping's derivative plays its part.
-    hessian = mapping_change if here.variables.kinked else here.hessian(scales.size, autograd=False)
+    hessian = (
+        mapping_change
+        if here.variables.kinked
+        else here.hessian(scales.difference_step(1 / 2), autograd=False)
+    )
     unit = where(scales.stiff > 0, scales.stiff, np.float64(1))
 
     def operator(v: Tensor) -> Tensor:
@@ -98,9 +107,13 @@ def _least_curvature(
         return pick(lanes, image, torch.zeros_like(image)) if some(~lanes) else image
 
     lanczos = Lanczos(operator, here.random_tangent(seed=2))
-    lanczos.extend(min(steps, here.variables.length + 1))
-    shifted = lanczos.projected()
-    shifted.diagonal(dim1=-2, dim2=-1).add_(_resolution(scales) * here.variables.ambient_metric)
+    steps = min(steps, 2 * here.variables.length)  # rounding makes n steps too few
+    while len(lanczos) < steps:
+        lanczos.extend(min(40, steps - len(lanczos)))
+        shifted = lanczos.projected()
+        shifted.diagonal(dim1=-2, dim2=-1).add_(_resolution(scales) * here.variables.ambient_metric)
+        if torch.linalg.cholesky_ex(shifted).info.any() and not here.variables.lanes:
+            break
     if not torch.linalg.cholesky_ex(shifted).info.any():
         return None
     value, vector, _ = lanczos.ritz(0)

@@ -141,10 +141,10 @@ class Iterate:
         length = self.length(v)
         return scaled(where(length > 0, 1 / length, 0.0), v)
 
-    def hessian(self, size: Lanes, autograd: bool = True) -> Callable[[Tensor], Tensor]:
+    def hessian(self, width: Lanes, autograd: bool = True) -> Callable[[Tensor], Tensor]:
         """Return the map from a tangent vector to the Riemannian Hessian along it, a covector.
 
-        Without an exact product, it differences gradients over a small share of the length `size`.
+        Without an exact product, it differences gradients over the length `width`.
         """
         objective = self.problem.objective
         exact = objective.hessian(self.x, autograd)
@@ -155,7 +155,7 @@ class Iterate:
             if product is None or (
                 autograd and some(np.isnan(dot(product, v)) & (self.cost == self.cost))
             ):
-                h = where((length := self.length(v)) > 0, objective.eps**0.5 * size / length, 1.0)
+                h = where((length := self.length(v)) > 0, width / length, 1.0)
                 # So short a step leaves the manifold by no more than rounding does.
                 product = scaled(1 / h, objective.gradient(plus(self.x, h, v)) - self.egrad)
             return self._bent(product, v)

@@ -29,6 +29,7 @@ class Status(IntEnum):
     INFEASIBLE = 6
     CALLBACK = 7
     INTERRUPTED = 8
+    DIVERGED = 9
 
     @property
     def message(self) -> str:
@@ -50,7 +51,11 @@ _MESSAGES = {
         "The gradient does not match the cost. jac must return the Euclidean gradient of fun: "
         "check its sign and scale with check_gradient()."
     ),
-    Status.NOT_FINITE: "The cost or its gradient is not finite at x0. Start from another point.",
+    Status.NOT_FINITE: (
+        "The cost at x0 is not finite, or its gradient is not, as autograd's is at a zero distance "
+        "or at tied eigenvalues. Start from another point."
+    ),
+    Status.DIVERGED: "x or the cost is running off to infinity. Is the cost bounded below?",
     Status.INFEASIBLE: (
         "The constraints could not be met. They may contradict each other or the manifold, or "
         "need another start."

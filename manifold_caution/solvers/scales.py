@@ -11,10 +11,13 @@ class Scales:
 
     Attributes:
         size: The length of a step that would change the point altogether.
+        detail: The least length on which a variable is taken to matter. Tolerances are shares of
+            it, so that one variable's large offset does not excuse another's error.
         soft, stiff: The least and the greatest curvature that recent steps have met.
         curvature: The curvature along the last step, which may be negative.
         stride: The length of the last step.
         noise: A change in cost that rounding could explain.
+        worst_noise: The same, should the cost be a difference of far larger terms.
         gradient_noise: The same for the gradient, from the projection alone.
         goal: The gradient norm that would count as converged.
     """
@@ -23,15 +26,42 @@ class Scales:
         lanes = here.variables.lanes
         self.soft, self.stiff = full(lanes, np.inf), full(lanes, 0.0)
         self.curvature, self.goal = full(lanes, np.nan), full(lanes, 0.0)
+        self._peak_cost = full(lanes, 0.0)
+        self._peak_norms = [full(lanes, 0.0) for _ in here.variables.blocks]
         self.locate(here)
         self.stride = self.size / 8
 
+    def _measure_lengths(self, here: Iterate) -> None:
+        blocks, square, self.detail = here.variables.blocks, 0.0, np.inf
+        for index, block in enumerate(blocks):
+            if block.is_curved:  # its norm says nothing, and its radius of curvature is about 1
+                length = detail = np.sqrt(block.points)
+            else:
+                length = detail = here.x_norm if len(blocks) == 1 else norm(here.x[..., block.span])
+                if not block.is_compact:
+                    # Its units are unknown. It may pass through zero, or sit far from it.
+                    peak = self._peak_norms[index] = larger(length, self._peak_norms[index])
+                    detail = where(peak > 0, smaller(peak, 1.0), 1.0)
+                    length = larger(length, detail)
+            square, self.detail = square + length * length, smaller(detail, self.detail)
+        self.size = square**0.5
+
+    def difference_step(self, power: float) -> Lanes:
+        """Return a length for finite differences: eps**power, on the scale of the detail."""
+        return (self.eps * self.size / self.detail) ** power * self.detail
+
     def locate(self, here: Iterate) -> None:
-        self.eps, x_norm, egrad_norm = here.problem.objective.eps, here.x_norm, here.egrad_norm
-        self.size = here.variables.size(here.x, x_norm)
-        # A cost near zero can be a difference of large terms, which its derivatives betray.
-        terms = abs(here.cost) + egrad_norm * x_norm + self.stiff * self.size * self.size
-        self.noise = 4 * self.eps * terms
+        self.eps, egrad_norm = here.problem.objective.eps, here.egrad_norm
+        self._measure_lengths(here)
+        self._peak_cost = larger(abs(here.cost), self._peak_cost)
+        # A cost near zero can be a difference of large terms. Its curvature betrays them, but
+        # overstates them far from the origin, so it is trusted only as far as past costs agree.
+        terms, hidden = (
+            abs(here.cost) + egrad_norm * here.x_norm,
+            self.stiff * self.size * self.size,
+        )
+        self.noise = 4 * self.eps * (terms + smaller(hidden, 16 * self._peak_cost))
+        self.worst_noise = 4 * self.eps * (terms + hidden)
         self.gradient_noise = self.eps * egrad_norm
         if not here.variables.ambient_metric:
             self.gradient_noise *= larger(here.grad_norm / norm(here.covector), 0.0)
@@ -39,7 +69,8 @@ class Scales:
     def learn(self, secant: Secant) -> None:
         moved = secant.moved
         # Old extremes fade, so that a start near a pole does not set the scale for good.
-        self.soft = where(moved, smaller(abs(secant.curvature), 2 * self.soft), self.soft)
+        faded = where(self.soft > 0, 2 * self.soft, np.inf)
+        self.soft = where(moved, smaller(abs(secant.curvature), faded), self.soft)
         self.stiff = where(
             moved, larger(np.sqrt(secant.yy) / secant.length, 0.8 * self.stiff), self.stiff
         )

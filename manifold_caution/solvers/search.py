@@ -111,6 +111,8 @@ def _next_step(low: tuple, high: tuple, first_slope: Lanes, noise: Lanes) -> Lan
     rise = where(abs(rise) <= noise, (a + b) / 2, rise)
     square, cube = 3 * rise - 2 * a - b, a + b - 2 * rise
     share = -a / (square + np.sqrt(square * square - 3 * cube * a))
+    # A cubic hugs a far end that is very high, and would shorten the step only slowly.
+    share = where(rise > -100 * a, a / (2 * (a - rise)), share)
     share = where(share > 0, smaller(larger(share, where(low[0] > 0, 0.1, 1e-3)), 0.9), 0.3)
     growth = first_slope / (first_slope - low[2])
     growth = where(growth > 0, larger(smaller(growth, 20.0), 1.1), 4.0)

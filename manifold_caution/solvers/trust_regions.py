@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import require
-from .lanes import Lanes, dot, larger, pick, plus, smaller, some, where
+from .lanes import Lanes, dot, larger, norm, pick, plus, smaller, some, where
 from .problem import Iterate, Secant
 from .scales import Scales
 
@@ -29,23 +29,23 @@ class TrustRegions:
         step, promised, reach, at_boundary = self._solve_model(here, active, scales)
         trial = here.along(step, where(active, 1.0, 0.0))
         gained = here.cost - trial.cost
-        # Once the cost cannot tell two points apart, the mean of their slopes still can.
-        by_slopes = -dot(here.covector + trial.covector, step) / 2
-        gained = where(abs(gained) <= scales.noise, by_slopes, gained)
         # Near the optimum both parts of the ratio are rounding, which must not shrink the radius.
         cushion = 1e3 * scales.eps * abs(here.cost)
+        # Once the cost cannot tell two points apart, the mean of their slopes still can.
+        blind = (abs(gained) <= scales.noise) | (abs(gained) + promised <= cushion)
+        gained = where(blind, -dot(here.covector + trial.covector, step) / 2, gained)
         ratio = where(gained > 0, (gained + cushion) / (promised + cushion), 0.0)
         grown = where((ratio > 0.75) & at_boundary, 2 * self._radius, self._radius)
         self._radius = where(active, where(ratio >= 0.25, grown, reach / 4), self._radius)
         accepted = active & (ratio > 0.1)
-        stuck = active & ~(here.length(step) > scales.eps * scales.size)
+        stuck = active & ~(norm(trial.x - here.x) > 2 * scales.eps * here.x_norm)
         return here.merged(accepted, trial), stuck
 
     def _solve_model(
         self, here: Iterate, active: Lanes, scales: Scales
     ) -> tuple[Tensor, Lanes, Lanes, Lanes]:
         """Return a step, the decrease that it promises, its norm, and if that is the radius."""
-        hessian, radius2 = here.hessian(scales.size), self._radius * self._radius
+        hessian, radius2 = here.hessian(scales.difference_step(1 / 2)), self._radius * self._radius
         step, residual, d = torch.zeros_like(here.x), here.covector, -here.uphill
         rz = -dot(residual, d)
         # Superlinear convergence needs a residual that falls faster than the gradient.

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from .._arguments import as_tensor
 from ..caution import CautiousManifold, Mask, as_cautious
-from ..manifolds import Euclidean, SpectralSphere, Sphere
+from ..manifolds import SpectralSphere, Sphere
 from ..manifolds.linalg import largest, real_view, working_dtype
 from ..manifolds.stiefel import Orthonormal
-from .lanes import Lanes, dot, larger, where
 
 
 class Block:
@@ -30,6 +29,8 @@ class Block:
         self.length = value.shape[batch_dims:].numel() * (1 + self.is_complex)
         self.span = slice(start, start + self.length)
         self.points = value.shape[batch_dims : value.ndim - manifold.ndim].numel()
+        self.is_curved = not manifold.geometry.ambient_metric
+        self.is_compact = isinstance(manifold.geometry, Sphere | SpectralSphere | Orthonormal)
         self.mask: Mask = None
 
 
@@ -56,8 +57,6 @@ class Variables:
         self.device = next((v.device for _, _, v in given if isinstance(v, Tensor)), "cpu")
         self.kinked = any(block.manifold.kinked for block in self.blocks)
         self.ambient_metric = all(block.manifold.ambient_metric for block in self.blocks)
-        self._curved = [b for b in self.blocks if not b.manifold.geometry.ambient_metric]
-        self._unbounded = any(isinstance(b.manifold.geometry, Euclidean) for b in self.blocks)
         self._single = not isinstance(self._template, dict | tuple | list)
         self._real_only = (
             self.blocks[0].shape if self._single and not tensors[0].is_complex() else None
@@ -89,8 +88,7 @@ class Variables:
         for block, x in zip(self.blocks, self.split(self.given), strict=True):
             manifold = block.manifold
             points.append(manifold.projx(x))
-            centred = isinstance(manifold.geometry, Sphere | SpectralSphere | Orthonormal)
-            if centred and (largest(x, manifold.ndim) == 0).any():
+            if block.is_compact and (largest(x, manifold.ndim) == 0).any():
                 raise ValueError(
                     f"{block.name} has a point that is all zeros, which has no nearest point on "
                     f"{manifold.geometry!r}. Start from manifold.random(...)."
@@ -166,15 +164,6 @@ class Variables:
                 )
             parts.append(part.detach().to_dense())
         return self.flatten(parts)
-
-    def size(self, x: Tensor, x_norm: Lanes) -> Lanes:
-        """Return the length of a step that would change `x` altogether."""
-        square = x_norm * x_norm
-        for block in self._curved:
-            # There the norm of x says nothing, and the radius of curvature is about 1.
-            part = x[..., block.span]
-            square = larger(square - dot(part, part), 0.0) + block.points
-        return np.sqrt(larger(square, 1.0) if self._unbounded else where(square > 0, square, 1.0))
 
     def each(self, function: Callable[..., Tensor], owners: list[Any], *flats: Tensor) -> Tensor:
         """Call `function(owner, *parts)` for each variable, and join the results."""

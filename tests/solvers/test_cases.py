@@ -88,7 +88,8 @@ def test_a_gradient_with_a_small_term_missing_does_not_succeed(seed):
     torch.manual_seed(seed)
     pull = 0.01 * torch.randn(20, dtype=F64)
     r = mc.minimize(lambda x: rayleigh(x) + pull @ x, start(), mc.Sphere(), jac=lambda x: 2 * D * x)
-    assert r.status == mc.Status.WRONG_GRADIENT
+    assert not r.success
+    assert "check_gradient" in r.message
 
 
 @every_method
@@ -207,3 +208,48 @@ def test_jamming_at_a_kink_of_the_cost_is_no_success(method):
     )
     assert r.fun > 1.5  # the minimum is 1
     assert not r.success
+
+
+@pytest.mark.parametrize("method", ["cg", "lbfgs"])
+def test_a_variable_far_from_the_origin_is_resolved_in_float32(method):
+    x0 = 1e4 + 0.5 * torch.randn(5)
+    r = mc.minimize(lambda x: -(x - 1e4).cos().sum(), x0, geoopt.Euclidean(), method=method)
+    assert r.success
+    assert r.fun == pytest.approx(-5, abs=1e-4)
+
+
+def test_a_large_variable_does_not_loosen_the_tolerance():
+    def cost(z):
+        return rayleigh(z[0]) + (z[1] / 1e4 - 1).square().sum()
+
+    r = mc.minimize(cost, (start(), tensor(2e4, 2e4)), (mc.Sphere(), geoopt.Euclidean()))
+    assert r.success
+    assert r.fun == pytest.approx(1, abs=1e-7)
+
+
+@pytest.mark.parametrize("unit", [1e-8, 1, 1e8])
+@pytest.mark.parametrize("x0", [(-1.2, 1), (0, 0), (1e-9, 0)])
+def test_rosenbrock_in_any_units(unit, x0):
+    def cost(x):
+        return 100 * (x[1] / unit - (x[0] / unit) ** 2) ** 2 + (1 - x[0] / unit) ** 2
+
+    r = mc.minimize(cost, unit * tensor(*x0), geoopt.Euclidean())
+    assert r.success
+    assert_close(r.x / unit, tensor(1, 1), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("cost", [lambda x: -x.sum(), lambda x: -x @ x, lambda x: -x.exp().sum()])
+@pytest.mark.parametrize("dtype", [F64, torch.float32])
+def test_an_unbounded_cost_is_no_success(cost, dtype):
+    x0, manifolds = (
+        (start().to(dtype), torch.ones(3, dtype=dtype)),
+        (mc.Sphere(), geoopt.Euclidean()),
+    )
+    assert not mc.minimize(
+        lambda z: rayleigh(z[0]) + cost(z[1]), x0, manifolds, maxiter=500
+    ).success
+
+
+def test_a_start_on_a_narrow_saddle_is_left():
+    d = torch.arange(1.0, 1001, dtype=F64)
+    assert mc.minimize(lambda x: d @ x**2, (d == 2).double(), mc.Sphere()).fun == pytest.approx(1)

@@ -94,3 +94,32 @@ def test_maxiter_covers_all_the_rounds(covariance):
         maxiter=30,
     )
     assert (r.status, r.nit) == (mc.Status.MAX_ITERATIONS, 30)
+
+
+@pytest.mark.parametrize("dtype", [F64, torch.float32])
+@pytest.mark.parametrize(
+    ("kind", "fun", "cost"),
+    [
+        ("ineq", lambda x: torch.stack([1e10 - x[3], torch.inf - x[2], 0.25 - x[0] ** 2]), 1.75),
+        ("ineq", lambda x: np.exp(10) - (40 * x[0] ** 2).exp(), 1.75),
+        ("eq", lambda x: torch.stack([1e4 * (x[0] - 0.5), x[1] - 0.5]), 2.25),
+        ("ineq", lambda x: x[:0], 1),
+    ],
+)
+def test_each_constraint_is_held_in_its_own_units(dtype, kind, fun, cost):
+    d, x0 = torch.arange(1, 9, dtype=dtype), torch.tensor([4, 1, 1, 1, 1, 1, 1, 1], dtype=dtype)
+    r = mc.minimize(lambda x: d @ x**2, x0, mc.Sphere(), constraints={"type": kind, "fun": fun})
+    assert r.success
+    assert r.fun == pytest.approx(cost, abs=1e-4 if dtype == torch.float32 else 1e-7)
+
+
+def test_a_penalty_does_not_loosen_the_tolerance_at_a_kink():
+    target, rule = 2 * torch.randn(4, 3, dtype=F64), {"type": "eq", "fun": lambda w: w[0, 0]}
+    r = mc.minimize(
+        lambda w: (w - target).square().sum(),
+        torch.randn(4, 3, dtype=F64),
+        mc.SpectralSphere(),
+        constraints=rule,
+    )
+    assert r.success
+    assert r.grad_norm < 1e-4

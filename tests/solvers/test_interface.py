@@ -203,8 +203,8 @@ def test_nfev_counts_the_calls():
     assert solve(lambda x: calls.append(None) or rayleigh(x)).nfev == len(calls)
 
 
-def test_an_unbounded_cost_is_no_success():
-    assert not solve(lambda x: -x.sum(), manifold=geoopt.Euclidean(), maxiter=500).success
+def test_a_run_to_infinity_says_so():
+    assert solve(lambda x: -x.sum(), manifold=geoopt.Euclidean()).status == mc.Status.DIVERGED
 
 
 def test_the_callers_state_is_left_alone():

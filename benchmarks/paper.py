@@ -1,0 +1,118 @@
+"""The paper's experiments at a small scale, and two that go beyond it.
+
+Each finished run is appended to a file, so the script can be stopped and started again. In each
+table every optimizer gets the same rates and seeds, and a tuned rate is the one with the least
+mean validation loss.
+"""
+
+import itertools
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from tqdm import tqdm
+
+import manifold_caution as mc
+
+from .common import parser
+from .networks import Mnist, Shakespeare
+from .paper_report import RATES, TABLE_1, TABLE_2, report
+
+MASKS = {"": None, "C-": "ambient", "SC-": "tangent"}
+
+
+class Run(NamedTuple):
+    task: str
+    optimizer: str
+    variant: str
+    lr: float
+    seed: int
+    size: int
+
+
+def runs(seeds: int, size: int) -> Iterator[Run]:
+    settings = [("text", name, "") for name in TABLE_1]
+    settings += [("images", name, decay) for name in TABLE_2 for decay in ("", "decay")]
+    settings += [("images", "SC-AdamP", "keep_norm")]
+    settings += [(task, "SC-AdamP", "householder") for task in ("text", "images")]
+    settings += [("spectral", name, "") for name in ("Muon", "SC-Muon")]
+    for seed, setting in itertools.product(range(seeds), settings):
+        yield from (Run(*setting, lr, seed, size) for lr in RATES[setting[0]])
+
+
+def optimizers(run: Run, model: nn.Module) -> list[torch.optim.Optimizer]:
+    """Build a run's optimizers, with the paper's weight decays."""
+    family = run.optimizer.rpartition("-")[2]
+    mask = (
+        "householder" if run.variant == "householder" else MASKS[run.optimizer.removesuffix(family)]
+    )
+    layers = [m for m in model.modules() if isinstance(m, nn.Linear | nn.Embedding | nn.Conv2d)]
+    if family == "AdamP":
+        options = {
+            "weight_decay": 0.01 * (run.variant == "decay"),
+            "keep_norm": run.variant == "keep_norm",
+        }
+        return [mc.AdamP(model.parameters(), run.lr, mask=mask, **options)]
+    if family == "AdamW":
+        for layer in layers if run.optimizer == "SC-AdamW" else ():
+            mc.constrain(layer, "weight", mc.CautiousManifold(mc.Sphere(None), retraction="decay"))
+        decay = 0.1 * (run.task == "text" or run.variant == "decay")
+        return [mc.AdamW(model.parameters(), run.lr, weight_decay=decay, mask=mask)]
+    hidden = [layer for layer in model.blocks.modules() if layer in layers]
+    for layer in hidden:
+        # The radius that keeps the size of an activation's entries.
+        mc.constrain(
+            layer, "weight", mc.SpectralSphere(math.sqrt(layer.out_features / layer.in_features))
+        )
+    matrices = [layer.weight for layer in hidden]
+    rest = [p for p in model.parameters() if p not in set(matrices)]
+    return [mc.Cautious(torch.optim.Muon(matrices, run.lr), mask), mc.AdamW(rest, 0.01, mask=None)]
+
+
+def train(run: Run, data: Path, device: str) -> dict[str, Any]:
+    task = (Mnist if run.task == "images" else Shakespeare)(data, run.size, device)
+    torch.manual_seed(run.seed)  # runs with one seed share their start and their batches
+    model, norms = task.model(invariant=False) if run.task == "spectral" else task.model(), []
+    kernels = [layer.weight for layer in model.modules() if isinstance(layer, nn.Conv2d)]
+
+    def observe(step: int) -> None:
+        if kernels and step % 10 == 0:
+            norms.append(
+                torch.cat([w.detach().flatten(1).norm(dim=1) for w in kernels]).mean().item()
+            )
+
+    return (
+        run._asdict()
+        | task.train(model, optimizers(run, model), observe=observe)
+        | {"norms": norms}
+    )
+
+
+def main() -> None:
+    arguments = parser(__doc__, data=True)
+    arguments.add_argument("--size", type=int, default=1, help="multiplies the width and the steps")
+    arguments.add_argument("--device", default="cpu")
+    arguments.add_argument("--seeds", type=int, default=3)
+    arguments.add_argument(
+        "--out", type=Path, default=Path("results"), help="for the runs and the plot"
+    )
+    options = arguments.parse_args()
+    options.out.mkdir(exist_ok=True)
+    log, wanted = options.out / "paper.jsonl", list(runs(options.seeds, options.size))
+    log.touch()
+    rows = [json.loads(line) for line in log.read_text().splitlines()]
+    done = {Run(*(row[field] for field in Run._fields)): row for row in rows}
+    missing = [run for run in wanted if run not in done]
+    for run in tqdm(missing, initial=len(wanted) - len(missing), total=len(wanted), unit="run"):
+        done[run] = train(run, options.data, options.device)
+        with log.open("a") as file:
+            file.write(json.dumps(done[run]) + "\n")
+    report([done[run] for run in wanted], options.out / "norms.png")
+
+
+if __name__ == "__main__":
+    main()

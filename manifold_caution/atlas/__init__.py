@@ -1,0 +1,1 @@
+"""The parts of Atlas that its optimizer and its solver share."""

@@ -1,0 +1,135 @@
+"""Atlas's cascade: condition the gradient, propose an update by phase, mask it and clamp it.
+
+Nothing here changes its arguments, so a rollback only has to drop the result.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..caution import CautiousPoint
+from ..manifolds.linalg import dot, from_real_view, nonzero, real_view, total
+
+Moments = dict[str, Tensor]
+
+EPS = 1e-8
+SMALLEST_WEIGHT = 1e-3
+"""Stands in for smaller weights in the clip and the trust ratio, or a zero start would freeze."""
+
+
+class Slot(NamedTuple):
+    """One tensor in a step."""
+
+    point: CautiousPoint
+    grad: Tensor
+    moments: Mapping[str, Tensor]
+    lr: float
+
+
+class Proposal(NamedTuple):
+    displacements: list[Tensor]
+    """The tangent step of each tensor."""
+    moments: list[Moments]
+    clamp: Tensor
+    """The factor, at most 1, by which the radius has shortened each problem's step."""
+
+
+def phase(step: int, total_steps: int) -> int:
+    """Return 1, 2 or 3 for a step that is counted from 1."""
+    return 1 + (5 * step >= total_steps) + (5 * step >= 4 * total_steps)
+
+
+def cosine(step: int, total_steps: int) -> float:
+    """Return the share of the learning rate. The last step's holds from then on."""
+    return (1 + math.cos(math.pi * (min(step, total_steps) - 1) / total_steps)) / 2
+
+
+def first_moments(x: Tensor, batch_dims: int = 0) -> Moments:
+    moments = {name: torch.zeros_like(x) for name in ("exp_avg", "exp_avg_sq", "sum_sq")}
+    return moments | {"trust_ratio": x.real.new_zeros(x.shape[:batch_dims])}
+
+
+def condition(g: Tensor, theta: Tensor, ndim: int) -> Tensor:
+    """Centre the real gradient `g`, and clip it at the median of the weights (AGC2)."""
+    n = g.shape[g.ndim - ndim :].numel()
+    mean, energy = total(g, ndim) / n, dot(g, g, ndim)
+    # Always centring would freeze each tensor's sum, and every scalar. So it is skipped when the
+    # mean holds over half of the energy, which ordinary training never comes near.
+    mean = mean * (mean.square() * (2 * n) <= energy)
+    length = nonzero(energy - n * mean.square()).sqrt()
+    weights = theta.abs().reshape(*g.shape[: g.ndim - ndim], n)
+    median = weights.median(-1).values if weights.ndim > 1 else weights.median()
+    limit = median.reshape(mean.shape).clamp_min(SMALLEST_WEIGHT) * math.sqrt(n)
+    return (g - mean).mul_((limit / length).clamp_max(1))
+
+
+def update_rule(
+    stage: int, step: int, g: Tensor, theta: Tensor, old: Moments, trace: Tensor, ndim: int
+) -> tuple[Tensor, Moments]:
+    """Return a phase's update before its learning rate, and the new moments. All are real."""
+    new = old | {"exp_avg_sq": (old["exp_avg_sq"] * 0.999).addcmul_(g, g, value=0.001)}
+    if stage == 1:  # AdaGrad with momentum
+        m, v = g.add(old["exp_avg"], alpha=0.9), old["sum_sq"].addcmul(g, g)
+        return m / v.sqrt().add_(EPS), new | {"exp_avg": m, "sum_sq": v}
+    m = new["exp_avg"] = old["exp_avg"].lerp(g, 0.1)
+    if stage == 3:  # Nesterov
+        return g.add(m, alpha=0.9), new
+    # The rectified step, scaled by a running ratio to about the size of the weights.
+    u = m / (new["exp_avg_sq"] / (1 - 0.999**step)).sqrt_().add_(trace + EPS)
+    smallest = SMALLEST_WEIGHT * math.sqrt(g.shape[g.ndim - ndim :].numel())
+    length = dot(u, u, ndim).sqrt()
+    ratio = dot(theta, theta, ndim).sqrt().clamp_min(smallest) / (length + EPS)
+    last = old["trust_ratio"].reshape(ratio.shape)
+    # It starts at its first value. A zero update says nothing, and would leave it at 1 / ε.
+    tau = torch.where(length > 0, torch.where(last > 0, last.lerp(ratio, 0.1), ratio), last)
+    return u.mul_(tau), new | {"trust_ratio": tau.reshape(old["trust_ratio"].shape)}
+
+
+def propose(
+    slots: Sequence[Slot],
+    step: int,
+    total_steps: int,
+    trace: Tensor,
+    radius: Tensor,
+    backoff: Tensor,
+) -> Proposal:
+    """Return one step for all the tensors. `trace`, `radius` and `backoff` are for each problem."""
+    directions, moments, square = [], [], torch.zeros_like(trace)
+    stage, share = phase(step, total_steps), cosine(step, total_steps)
+    for point, grad, old, lr in slots:
+        covector = point.covector(grad)
+        g, theta = real_view(point.sharp(covector)), real_view(point.x)
+        ndim = g.ndim - point.batch_dims
+        real = {name: real_view(value) for name, value in old.items()}
+        update, new = update_rule(
+            stage, step, condition(g, theta, ndim), theta, real, spread(trace, g), ndim
+        )
+        moments.append({name: from_real_view(new[name], like) for name, like in old.items()})
+        # The mask asks the true gradient: the centred one can point uphill.
+        directions.append(point.direction(from_real_view(update, grad), grad, covector))
+        square = square + (lr * share) ** 2 * squared_length(point, directions[-1]).to(square)
+    # The clamp comes after the mask, whose α can lengthen a step a thousandfold.
+    clamp = (radius / (backoff * square.sqrt() + EPS)).clamp_max(1)
+    factor = clamp * backoff * -share
+    steps = [d * spread(factor * slot.lr, d) for d, slot in zip(directions, slots, strict=True)]
+    return Proposal(steps, moments, clamp)
+
+
+def squared_length(point: CautiousPoint, v: Tensor) -> Tensor:
+    """Return ‖v‖² in the manifold's metric, for each problem."""
+    return inner(point, v, v if point.manifold.ambient_metric else point.manifold.flat(point.x, v))
+
+
+def inner(point: CautiousPoint, a: Tensor, b: Tensor) -> Tensor:
+    """Return the dot product over all but the problems' axes."""
+    return dot(a, b, a.ndim - point.batch_dims).reshape(a.shape[: point.batch_dims])
+
+
+def spread(values: Tensor, like: Tensor) -> Tensor:
+    """Shape one number for each problem so that it broadcasts against `like`."""
+    if not values.ndim and values.is_cpu:
+        return values  # which torch takes as a plain number
+    return values.to(like.real).reshape(*values.shape, *[1] * (like.ndim - values.ndim))

@@ -1,0 +1,57 @@
+"""Hutchinson's estimate of the Riemannian Hessian's trace, and the trust radius that it sets."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..caution import CautiousPoint
+from ..manifolds.linalg import from_real_view, real_view
+from .cascade import inner
+
+
+class Probe:
+    """One Rademacher draw at some points. It depends on `seed` and `step` alone.
+
+    So there is no generator to save in a checkpoint, and all processes draw the same signs.
+    """
+
+    def __init__(self, points: Sequence[CautiousPoint], seed: int, step: int) -> None:
+        generator = torch.Generator().manual_seed(seed * 1_000_003 + step)
+        self._points, self._signs = points, []
+        for point in points:
+            real = real_view(point.x)
+            bits = torch.randint(
+                2, real.shape[point.batch_dims :], generator=generator, dtype=torch.int8
+            )
+            signs = (2 * bits - 1).to(real).expand_as(real)
+            self._signs.append(from_real_view(signs, point.x))
+        self.vectors = [point.project(z) for point, z in zip(points, self._signs, strict=True)]
+        """The tangent vectors whose product with the Hessian is wanted."""
+
+    def estimate(self, hessians: Sequence[Tensor]) -> Tensor:
+        """Return the signed estimate for each problem, from the Riemannian Hessian's products."""
+        # Under another metric the trace is that of sharp ∘ Hessian, so one side takes the sharp.
+        terms = [
+            inner(
+                point, v if point.manifold.ambient_metric else point.sharp(point.covector(z)), image
+            )
+            for point, z, v, image in zip(
+                self._points, self._signs, self.vectors, hessians, strict=True
+            )
+        ]
+        return torch.stack([term.cpu().double() for term in terms]).sum(0)
+
+
+def is_due(step: int, probe_every: int | None) -> bool:
+    return probe_every is not None and (step - 1) % probe_every == 0
+
+
+def next_trace(estimate: Tensor, last: Tensor) -> Tensor:
+    """Return the trace to go on with. One bad batch must not spoil the steps until the next probe."""
+    return torch.where(estimate.isfinite(), estimate.abs(), last)
+
+
+def trust_radius(trace: Tensor, probe_every: int | None, min_radius: float) -> Tensor:
+    """Return √trace, with a floor so that a linear loss still moves. No probe means no limit."""
+    return trace.sqrt().clamp_min(min_radius) if probe_every else torch.full_like(trace, torch.inf)

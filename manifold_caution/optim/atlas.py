@@ -1,0 +1,388 @@
+"""Atlas as a torch optimizer."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import plots
+from ..atlas import cascade, probe, safeguards
+from ..atlas.settings import check_settings
+from ..caution import CautiousPoint, Mask
+from .base import Closure, Group, ManifoldOptimizer
+from .closures import HessianProduct, LossOnly, Replay, twice_differentiable
+from .layout import is_sharded
+from .weight import Move, Weight
+
+_PER_GROUP = ("lr", "weight_decay", "mask")
+# The run's progress is kept in every group, where state dicts and distributed checkpoints find it.
+_START = {"step": 0, "trace": 0.0, "backoff": 1.0, "rollbacks": 0}
+
+
+class AtlasStats(NamedTuple):
+    """What Atlas did in a step."""
+
+    step: int
+    phase: int
+    """1 is AdaGrad with momentum, 2 the rectified step, and 3 Nesterov."""
+    loss: float
+    lr: float
+    """The first group's rate, after the cosine schedule and the backoff."""
+    trace: float
+    radius: float
+    clamp: float
+    """The factor by which the radius shortened the step, or 1."""
+    rolled_back: bool
+    rollbacks: int
+    """How many steps have been rolled back so far."""
+
+
+class Atlas(ManifoldOptimizer):
+    """Horváth's Atlas, with the cautious step: three update rules in turn, inside a trust radius.
+
+    Call `step(closure)`, with a closure that zeroes the gradients, computes the loss of one fixed
+    batch, calls `backward()` and returns the loss. Without a closure there can be no probe and no
+    rollback: pass `probe_every=None, safe_step=False` to say so. `stats` describes the last step.
+
+    Args:
+        lr: The peak of the cosine schedule. A group may have its own, as for `weight_decay` and
+            `mask`. The other options are for all groups.
+        total_steps: The length of the run. The phases change at 0.2 and 0.8 of it. Later steps
+            keep the last phase and the last rate, which is almost zero, and the first one warns.
+        weight_decay: Decoupled. It does nothing under a hard constraint.
+        mask: As for `CautiousManifold`, whose own mask wins. None gives the published rule.
+        probe_every: The steps between two estimates of the Hessian's trace, or None for none.
+        min_radius: The floor under the trust radius √trace.
+        safe_step: Whether to evaluate the loss again after each step, and undo a bad step.
+        tolerance: A step is bad if the loss rises by more than this share of its magnitude.
+        lookahead: Whether to go back, every `lookahead_steps`, to the share `lookahead_alpha` of
+            the way that those steps have come.
+        sam: Whether to take each gradient at distance `sam_rho` up the momentum (CheapSAM).
+        seed: Of the probe's random signs.
+        process_group: The processes that train one model together, and so share one trace and one
+            verdict. By default all of them. False makes this process decide alone.
+    """
+
+    stats: AtlasStats | None = None
+    process_group: Any = None
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 0.03,
+        total_steps: int | None = None,
+        weight_decay: float = 0.0,
+        *,
+        mask: Mask = "tangent",
+        probe_every: int | None = 10,
+        min_radius: float = 0.1,
+        safe_step: bool = True,
+        tolerance: float = 0.05,
+        lookahead: bool = False,
+        lookahead_steps: int = 6,
+        lookahead_alpha: float = 0.5,
+        sam: bool = False,
+        sam_rho: float = 0.05,
+        seed: int = 0,
+        process_group: Any = None,
+    ) -> None:
+        arguments = dict(locals())
+        for name in ("self", "__class__", "params", "process_group"):
+            del arguments[name]
+        self.process_group = process_group
+        super().__init__(params, arguments | _START)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "process_group": self.process_group}
+
+    def add_param_group(self, param_group: Group) -> None:
+        shared = {
+            key: (self.param_groups or [self.defaults])[0][key]
+            for key in self.defaults
+            if key not in _PER_GROUP
+        }
+        for key in shared.keys() & param_group.keys() - _START.keys():
+            if param_group[key] != shared[key]:
+                raise ValueError(
+                    f"{key} is the same for all of Atlas's groups. Pass it to Atlas itself."
+                )
+        super().add_param_group({**param_group, **shared})
+
+    def _parse_group(self, group: Group) -> None:
+        super()._parse_group(group)
+        check_settings(group)
+
+    def _admit(self, index: int) -> None:
+        if any(map(is_sharded, self.param_groups[index]["params"])):
+            raise TypeError(
+                "Atlas does not work under FSDP2, whose sharded parameters cannot be differentiated "
+                "twice. Use DistributedDataParallel, or manifold_caution.AdamW."
+            )
+        super()._admit(index)
+
+    @staticmethod
+    def plot(stats: Sequence[AtlasStats]) -> Any:
+        """Draw the `stats` that were collected over a run, and return the matplotlib figure."""
+        columns = dict(
+            zip(AtlasStats._fields, map(np.array, zip(*stats, strict=True)), strict=True)
+        )
+        return plots.cascade(
+            *(
+                columns[name]
+                for name in (
+                    "step",
+                    "phase",
+                    "loss",
+                    "trace",
+                    "radius",
+                    "clamp",
+                    "lr",
+                    "rolled_back",
+                )
+            )
+        )
+
+    @torch._disable_dynamo
+    def step(self, closure: Closure | None = None) -> Any:
+        """Take one step, and return the loss before it."""
+        options = self.param_groups[0]
+        with self._full_precision():
+            members = [
+                Member(self, *entry)
+                for entry in self._ready(need_grad=False)
+                if entry[1].param.numel()
+            ]
+        if closure is None and not any(group["lr"] for group in self.param_groups):
+            for member in members:  # how distributed checkpoints ask for the state
+                member.commit({}, moved=False)
+            return None
+        if closure is None and (options["probe_every"] or options["safe_step"] or options["sam"]):
+            raise TypeError(
+                "Atlas needs a closure: call step(closure), where closure() zeroes the gradients, "
+                "computes the loss, calls backward() and returns the loss. To step without one, "
+                "and so without the probe, the radius and the rollback, build Atlas with "
+                "probe_every=None, safe_step=False and sam=False."
+            )
+        if options["step"] == options["total_steps"]:
+            warnings.warn(
+                f"Atlas is past total_steps={options['total_steps']}, where its rate is almost zero.",
+                stacklevel=2,
+            )
+        probing = bool(members) and probe.is_due(options["step"] + 1, options["probe_every"])
+        try:
+            # Both passes take the same code, or they would draw different dropout.
+            with twice_differentiable() if probing else nullcontext():
+                return self._step(closure, members, probing)
+        except BaseException:
+            for member in members:
+                member.show(None)
+            raise
+        finally:
+            torch.clear_autocast_cache()
+
+    def _step(self, closure: Closure | None, members: list["Member"], probing: bool) -> Any:
+        options, step = self.param_groups[0], self.param_groups[0]["step"] + 1
+        replay = Replay([member.weight.param for member in members])
+        trace, backoff = (
+            torch.tensor(options[key], dtype=torch.float64, device="cpu")
+            for key in ("trace", "backoff")
+        )
+
+        def loss_again() -> Any:
+            with replay.again():
+                return _call(closure, LossOnly())
+
+        if options["sam"]:
+            self._climb(members)
+        if probing:
+            loss, estimate = self._probe(closure, members, step)
+            trace = probe.next_trace(self._mean(estimate), trace)
+        else:
+            loss = _call(closure, nullcontext())
+        if options["sam"]:
+            for member in members:
+                member.show(None)
+            loss = loss_again() if options["safe_step"] else loss
+        members = [member for member in members if member.weight.param.grad is not None]
+        if not members:
+            return loss
+        radius = probe.trust_radius(trace, options["probe_every"], options["min_radius"])
+        share = cascade.cosine(step, options["total_steps"]) * options["backoff"]
+        with self._full_precision():
+            proposal = cascade.propose(
+                [member.slot() for member in members],
+                step,
+                options["total_steps"],
+                trace,
+                radius,
+                backoff,
+            )
+            for member, displacement in zip(members, proposal.displacements, strict=True):
+                member.advance(displacement, share)
+        accepted, before = True, math.nan if loss is None else _number(loss)
+        if options["safe_step"]:
+            losses = torch.tensor(
+                [_number(loss), _number(loss_again())], dtype=torch.float64, device="cpu"
+            )
+            before, after = self._mean(losses).tolist()
+            accepted = safeguards.is_acceptable(before, after, options["tolerance"]) and bool(
+                proposal.clamp.isfinite()
+            )
+        with self._full_precision():
+            for member, moments in zip(members, proposal.moments, strict=True):
+                if accepted and options["lookahead"] and step % options["lookahead_steps"] == 0:
+                    moments["slow"] = member.look_ahead(options["lookahead_alpha"])
+                member.commit(moments if accepted else {}, moved=accepted)
+        rollbacks = options["rollbacks"] + (not accepted)
+        backoff = safeguards.next_backoff(backoff, torch.tensor(accepted, device="cpu"))
+        for group in self.param_groups:
+            group.update(step=step, trace=trace.item(), backoff=backoff.item(), rollbacks=rollbacks)
+        self._counts = tuple(
+            m.move.point.counts for m in members if m.move.point.counts is not None
+        )
+        stage, lr = cascade.phase(step, options["total_steps"]), float(options["lr"]) * share
+        self.stats = AtlasStats(
+            step,
+            stage,
+            before,
+            lr,
+            trace.item(),
+            radius.item(),
+            proposal.clamp.item(),
+            not accepted,
+            rollbacks,
+        )
+        return loss
+
+    def _climb(self, members: list["Member"]) -> None:
+        with self._full_precision():
+            points, momenta = [m.point for m in members], [m.moments["exp_avg"] for m in members]
+            for member, x in zip(
+                members,
+                safeguards.ascent(points, momenta, self.param_groups[0]["sam_rho"]),
+                strict=True,
+            ):
+                member.show(member.layout.wrap(x))
+
+    def _probe(
+        self, closure: Closure | None, members: list["Member"], step: int
+    ) -> tuple[Any, Tensor]:
+        """Run the closure, and return its loss and the signed estimate of the Hessian's trace."""
+        with self._full_precision():
+            draw = probe.Probe([m.point for m in members], self.param_groups[0]["seed"], step)
+        vectors = [m.layout.wrap(v) for m, v in zip(members, draw.vectors, strict=True)]
+        caught = HessianProduct([m.weight.param for m in members], vectors)
+        loss = _call(closure, caught)
+        if not caught.calls and loss is not None:
+            raise RuntimeError(
+                "The closure did not call backward(), so Atlas has no Hessian to probe."
+            )
+        with self._full_precision():
+            found = zip(members, caught.gradients, caught.products, draw.vectors, strict=True)
+            images = [
+                m.point.hessian(m.layout.unwrap(g), m.layout.unwrap(h), v) for m, g, h, v in found
+            ]
+            return loss, draw.estimate(images)
+
+    def _mean(self, values: Tensor) -> Tensor:
+        """Average over the processes, so that all take the same step."""
+        distributed = torch.distributed
+        if self.process_group is False or not (
+            distributed.is_available() and distributed.is_initialized()
+        ):
+            return values
+        # NCCL takes only tensors on the device.
+        values = values.to(self.param_groups[0]["params"][0].device, copy=True)
+        distributed.all_reduce(values, group=self.process_group)
+        return values.cpu() / distributed.get_world_size(self.process_group)
+
+
+class Member:
+    """One weight during a step. The model can be shown other values, until one is committed."""
+
+    move: Move
+
+    def __init__(self, atlas: Atlas, group: Group, weight: Weight, mask: Mask) -> None:
+        self.group, self.weight, self.mask, self._states = group, weight, mask, atlas.state
+        self._state, self.layout = atlas.state.get(weight.param, {}), weight.layout(mask)
+        self._original = weight.param.detach().clone()
+        value = weight.value(self._state)
+        self.before = self._original if value.dtype == self._original.dtype else value
+        self._shown: Tensor | None = None
+        self._fresh = {} if "exp_avg" in self._state else cascade.first_moments(self.before)
+        if group["lookahead"] and "slow" not in self._state:
+            self._fresh["slow"] = self.before.clone()
+        known = {**self._state, **self._fresh}
+        names = ("exp_avg", "exp_avg_sq", "sum_sq", "trust_ratio")
+        self.moments = {
+            name: self.layout.unwrap(known[name]) if known[name].ndim else known[name]
+            for name in names
+        }
+        self.move = Move(weight, mask, self._state, self.before, self.before)
+
+    @property
+    def point(self) -> CautiousPoint:
+        return self.move.point
+
+    def slot(self) -> cascade.Slot:
+        grad = self.layout.unwrap(self.weight.gradient())
+        return cascade.Slot(self.point, grad, self.moments, float(self.group["lr"]))
+
+    def show(self, value: Tensor | None) -> None:
+        """Put a value in the parameter, or with None its original one."""
+        if value is not None or self._shown is not None:
+            self.weight.param.detach().copy_(self._original if value is None else value)
+            self.weight.mark_checked()
+        self._shown = value
+
+    def advance(self, displacement: Tensor, share: float) -> None:
+        if lr := float(self.group["lr"]):
+            self.show(self.move.arrival(displacement, share * lr * self.group["weight_decay"]))
+
+    def look_ahead(self, alpha: float) -> Tensor:
+        """Move back towards the slow weights, and return the new ones."""
+        fast = self.layout.unwrap(self.before if self._shown is None else self._shown)
+        point = CautiousPoint(self.weight.manifold, fast, None, memory=self.move.memory)
+        slow = safeguards.look_ahead(
+            point, self.layout.unwrap({**self._state, **self._fresh}["slow"]), alpha
+        )
+        self.show(self.layout.wrap(slow))
+        return slow.clone()
+
+    def commit(self, moments: cascade.Moments, moved: bool) -> None:
+        """Keep the value that is shown and these moments, or else go back."""
+        if not moved:
+            self.show(None)
+        state = self._states[self.weight.param]
+        state.update(self._fresh)
+        state.update(
+            {
+                name: self.layout.wrap(value) if value.ndim else value
+                for name, value in moments.items()
+            }
+        )
+        if moved or self._fresh:
+            state.update(self.move.memory)
+        self.weight.publish(self.before if self._shown is None else self._shown, state, moved=False)
+        self._shown = None
+
+
+def _call(closure: Closure | None, mode: AbstractContextManager) -> Any:
+    if closure is None:
+        return None
+    torch.clear_autocast_cache()  # it may hold casts of the weights as they were
+    with torch.enable_grad(), mode:
+        return closure()
+
+
+def _number(loss: Any) -> float:
+    if loss is None:
+        raise TypeError(
+            "The closure returned None. It must return the loss, for Safe-Step to compare."
+        )
+    return float(loss.detach() if isinstance(loss, Tensor) else loss)

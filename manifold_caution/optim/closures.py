@@ -1,0 +1,138 @@
+"""Get more than a gradient from an ordinary closure: a Hessian product, or its loss alone."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+
+def _is_backward(function: Callable) -> bool:
+    return function is Tensor.backward or function is torch.autograd.backward
+
+
+@contextmanager
+def twice_differentiable() -> Iterator[None]:
+    """Choose the implementations that have second derivatives."""
+    with ExitStack() as stack:
+        stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        # cuDNN's recurrent layers have none either.
+        stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+        torch.backends.cudnn.enabled = False
+        yield
+
+
+class HessianProduct(TorchFunctionMode):
+    """Catch each loss as it calls `backward`, and add up its gradient and Hessian product.
+
+    The real backward pass still runs afterwards, so `.grad` and its hooks see nothing unusual.
+    """
+
+    def __init__(self, params: Sequence[Tensor], vectors: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._params, self._vectors, self.calls = params, vectors, 0
+        self.gradients = [torch.zeros_like(v) for v in vectors]
+        self.products = [torch.zeros_like(v) for v in vectors]
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if _is_backward(func):
+            self.calls += 1
+            try:
+                self._differentiate(args[0], kwargs.get("gradient", kwargs.get("grad_tensors")))
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                raise RuntimeError(
+                    f"Atlas's probe could not differentiate the loss twice: {error}\nReplace that "
+                    "operation, or pass probe_every=None to do without the probe and the radius."
+                ) from error
+        return func(*args, **kwargs)
+
+    def _differentiate(self, loss: Any, weights: Any) -> None:
+        with torch.enable_grad():
+            found = torch.autograd.grad(
+                loss, self._params, weights, create_graph=True, allow_unused=True
+            )
+            gradients = [None if g is None else g.to_dense() for g in found]
+        # A gradient that is constant, of a parameter that enters linearly, adds nothing.
+        curved = [
+            (g, v.to(g))
+            for g, v in zip(gradients, self._vectors, strict=True)
+            if g is not None and g.requires_grad
+        ]
+        products: Sequence[Tensor | None] = ()
+        if curved:
+            outputs, vectors = zip(*curved, strict=True)
+            products = torch.autograd.grad(
+                outputs, self._params, vectors, retain_graph=True, allow_unused=True
+            )
+        for totals, parts in ((self.gradients, gradients), (self.products, products)):
+            for total, part in zip(totals, parts, strict=False):
+                if part is not None:
+                    total += part.detach()
+
+
+# Where each normalisation takes its running mean and variance.
+_RUNNING_STATISTICS = {
+    F.batch_norm: 1,
+    F.instance_norm: 1,
+    torch.batch_norm_gather_stats_with_counts: 3,
+}
+
+
+class LossOnly(TorchFunctionMode):
+    """Run a closure without its backward pass, and leave gradients and running statistics alone."""
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if _is_backward(func) or func == Tensor.grad.__get__ or func == Tensor.grad.__set__:  # type: ignore[attr-defined]
+            return None  # with no gradients in sight, `zero_grad` and clipping do nothing
+        if func in _RUNNING_STATISTICS:
+            at = _RUNNING_STATISTICS[func]
+            args = (*args[:at], *map(_spare, args[at : at + 2]), *args[at + 2 :])
+            kwargs = {
+                key: _spare(v) if key.startswith("running_") else v for key, v in kwargs.items()
+            }
+        elif func is Tensor.add_ and args[0].dtype == torch.int64 and not args[0].ndim:
+            return args[0] + args[1]  # BatchNorm's count of batches
+        return func(*args, **kwargs)
+
+
+def _spare(statistic: Tensor | None) -> Tensor | None:
+    return None if statistic is None else statistic.clone()
+
+
+class Replay:
+    """The state of torch's generators now, so that a later pass can draw the same dropout."""
+
+    def __init__(self, params: Sequence[Tensor]) -> None:
+        self._devices = {p.device for p in params if not p.is_cpu}
+        self._states = self._read()
+
+    def _read(self) -> list[Tensor]:
+        states = [torch.get_device_module(d).get_rng_state(d) for d in self._devices]
+        return [torch.get_rng_state(), *states]
+
+    def _write(self, states: list[Tensor]) -> None:
+        torch.set_rng_state(states[0])
+        for device, state in zip(self._devices, states[1:], strict=True):
+            torch.get_device_module(device).set_rng_state(state, device)
+
+    @contextmanager
+    def again(self) -> Iterator[None]:
+        later = self._read()
+        self._write(self._states)
+        try:
+            yield
+        finally:
+            self._write(later)

@@ -1,0 +1,155 @@
+import copy
+import gc
+import weakref
+
+import geoopt
+import pytest
+import scipy.linalg
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations
+from torch.testing import assert_close
+
+import manifold_caution as mc
+from tests.optim.helpers import assert_identical, network, through_a_file, train
+
+
+@pytest.mark.parametrize("make", [lambda: nn.Linear(64, 10), lambda: nn.Conv2d(8, 16, 3)])
+def test_a_weight_moves_to_the_nearest_matrix_with_orthonormal_rows(make):
+    layer = make()
+    keys, weight = list(layer.state_dict()), layer.weight
+    nearest = scipy.linalg.polar(weight.detach().flatten(1).double())[0]
+    assert mc.constrain(layer, "weight", mc.Stiefel()) is layer
+    assert (list(layer.state_dict()), layer.weight) == (keys, weight)
+    assert_close(weight.detach().flatten(1), torch.tensor(nearest).float())
+
+
+def test_a_weight_that_is_orthogonal_already_is_unchanged():
+    layer = nn.Linear(64, 100)
+    before = nn.init.orthogonal_(layer.weight).detach().clone()
+    assert torch.equal(mc.constrain(layer, "weight", mc.Stiefel()).weight, before)
+
+
+def assigned(model):
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    return model
+
+
+def rebuilt(model):
+    saved = copy.deepcopy(model.state_dict())
+    model.to("meta").to_empty(device="cpu").load_state_dict(saved)
+    return model
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        copy.deepcopy,
+        lambda m: through_a_file(m, weights_only=False),
+        assigned,
+        rebuilt,
+        lambda m: m.double(),
+        lambda m: torch.compile(m, backend="aot_eager"),
+    ],
+)
+def test_a_constraint_survives(change):
+    model = change(network())
+    gc.collect()
+    train(model, mc.AdamW(model.parameters(), lr=0.1), range(3))
+    assert len(mc.constraints(model)) == 3
+    assert max(mc.violations(model).values()) < 1e-5
+
+
+@pytest.mark.parametrize("bare", [torch.optim.Adam, geoopt.optim.RiemannianAdam])
+def test_a_bare_optimizer_is_told_to_be_wrapped(bare):
+    model = network()
+    before, opt = copy.deepcopy(model.state_dict()), bare(model.parameters())
+    with pytest.raises(
+        RuntimeError, match=r"Linear\.weight is constrained to Stiefel.*Cautious\(optimizer\)"
+    ):
+        train(model, opt, [0])
+    assert_identical(model.state_dict(), before)
+    model[0].requires_grad_(False), model[2].requires_grad_(False), model[4].requires_grad_(False)
+    train(model, opt, [0])  # frozen weights are safe from it
+    assert not torch.equal(model[5].weight, before["5.weight"])
+
+
+def test_a_tensor_replaced_after_the_optimizer_was_built_is_an_error():
+    model = network()
+    opt = mc.AdamW(model.parameters())
+    with pytest.raises(RuntimeError, match="was replaced in its module.*Build the optimizer after"):
+        train(assigned(model), opt, [0])
+
+
+def test_a_weight_parametrized_away_is_an_error():
+    model = network()
+    parametrizations.weight_norm(model[0])
+    with pytest.raises(RuntimeError, match=r"no longer a parameter.*unconstrain"):
+        mc.AdamW(model.parameters())
+    assert list(mc.constraints(mc.unconstrain(model, "0.weight"))) == ["2.weight", "4.weight"]
+
+
+def test_an_optimizer_follows_constraints_that_come_and_go():
+    model = network()
+    opt = mc.AdamW(model.parameters(), lr=0.1)
+    train(model, opt, [0])
+    mc.constrain(model, "5.weight", mc.Stiefel())
+    mc.constrain(model, "2.weight", mc.Sphere(3.0))
+    mc.unconstrain(model[0], "weight")
+    train(model, opt, range(3))
+    assert list(mc.violations(model)) == ["2.weight", "4.weight", "5.weight"]
+    assert max(mc.violations(model).values()) < 1e-5
+    assert not mc.Stiefel().check_point_on_manifold(model[0].weight, atol=0.01)
+    assert not mc.constraints(mc.unconstrain(model))
+
+
+def test_tied_weights_share_one_constraint():
+    model = nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 7, bias=False))
+    model[1].weight = model[0].weight
+    mc.constrain(model[1], "weight", mc.Sphere())
+    with pytest.raises(ValueError, match=r"tied to Linear\.weight, which is on Sphere"):
+        mc.constrain(model[0], "weight", mc.Stiefel())
+    model(torch.arange(7)).square().sum().backward()
+    mc.AdamW(model.parameters(), lr=0.1).step()
+    assert_close(model[0].weight.norm(dim=1), torch.ones(7))
+    assert not mc.constraints(mc.unconstrain(model, "0.weight"))
+
+
+def test_violations_are_relative_distances():
+    model = network()
+    model.extra = geoopt.ManifoldParameter(torch.tensor([0.0, 4]), mc.Sphere(2))
+    with torch.no_grad():
+        for layer in model[:5:2]:
+            layer.weight *= 1.5
+    expected = {"extra": 1, "0.weight": 1.25, "2.weight": 0.5, "4.weight": 0.5}
+    assert mc.violations(model) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_deleted_model_is_freed_at_once():
+    reference = weakref.ref(network()[0])
+    assert reference() is None
+
+
+def zeroed():
+    layer = nn.Linear(3, 3)
+    nn.init.zeros_(layer.weight)
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (
+            lambda: mc.constrain(nn.Linear(3, 3), "weights", mc.Sphere()),
+            r"no parameter 'weights'. It has \['weight', 'bias'\]",
+        ),
+        (lambda: mc.constrain(nn.Linear(3, 3), "bias", mc.Stiefel()), r"bias has shape \(3,\)"),
+        (lambda: mc.constrain(nn.Linear(3, 3).weight, "weight", mc.Sphere()), "Pass the layer"),
+        (lambda: mc.constrain(zeroed(), "weight", mc.Sphere()), "no nearest point"),
+        (lambda: mc.constrain(nn.LazyLinear(3), "weight", mc.Sphere()), "no shape yet"),
+        (lambda: mc.unconstrain(network(), "5.weight"), "not constrained"),
+    ],
+)
+def test_errors_name_the_cause_and_the_cure(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call()

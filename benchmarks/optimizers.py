@@ -106,7 +106,7 @@ def main() -> None:
 
     work = "`AdamP`, ResNet-18's shapes"
     runners = {
-        "ours": stepper(lambda p: mc.AdamP(p, fused=True), resnet, device),
+        "ours": stepper(lambda p: mc.AdamP(p, fused="triton"), resnet, device),
         "timm's `cadamp`": stepper(lambda p: timm_adamp(p, caution=True), resnet, device),
         "torch's fused AdamW": stepper(fused_adamw, resnet, device),
     }
@@ -115,7 +115,7 @@ def main() -> None:
 
     work, shapes = "`AdamW`, 50000×256 on the Sphere", [(50_000, 256)]
     runners = {
-        "ours": stepper(lambda p: mc.AdamW(p, fused=True), shapes, device, mc.Sphere()),
+        "ours": stepper(lambda p: mc.AdamW(p, fused="triton"), shapes, device, mc.Sphere()),
         "geoopt's RiemannianAdam": stepper(radam, shapes, device, geoopt.Sphere()),
         "torch's fused AdamW": stepper(fused_adamw, shapes, device),
     }
@@ -129,7 +129,7 @@ def main() -> None:
     peer = stepper(radam, shapes, device, geoopt.Stiefel())
     compare(work, {"ours": ours, "geoopt's, with its default Stiefel": peer}, rounds=3)
 
-    wrapped = stepper(lambda p: mc.Cautious(adamw(p), fused=True), resnet, device)
+    wrapped = stepper(lambda p: mc.Cautious(adamw(p), fused="triton"), resnet, device)
     runners = {"ours": wrapped, "the bare optimizer": stepper(adamw, resnet, device)}
     compare("`Cautious(torch AdamW)`, ResNet-18's shapes", runners)
 

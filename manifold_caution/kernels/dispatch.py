@@ -3,6 +3,7 @@
 from functools import cache
 from importlib import import_module
 from types import ModuleType
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -17,26 +18,29 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 @cache
 def backend(name: str) -> ModuleType:
-    """Import on first use: Numba is slow to load."""
+    """Import on first use: Numba and Triton are slow to load."""
     return import_module(f".{name}", __package__)
 
 
-def fused_step(tensors: list[Tensor], rule: Rule, plan: Plan, fused: bool | None) -> Counts | None:
+Fused = bool | Literal["triton"] | None
+"""False turns the kernels off, and "triton" adds those for CUDA. True and None are the default."""
+
+
+def backend_for(x: Tensor, fused: Fused) -> str | None:
+    if fused is not False and x.is_cpu and x.dtype in (torch.float32, torch.float64):
+        return "cpu"
+    return "cuda" if fused == "triton" and x.is_cuda and x.dtype == torch.float32 else None
+
+
+def fused_step(tensors: list[Tensor], rule: Rule, plan: Plan, fused: Fused) -> Counts | None:
     """Step the detached (x, g, first, second) in place. Return None if no kernel covers them."""
     x = tensors[0]
-    if (
-        fused is False
-        or not x.is_cpu
-        or x.dtype not in (torch.float32, torch.float64)
-        or not x.numel()
-    ):
-        return None
-    ordered = _in_memory_order(tensors, plan)
-    if ordered is None:
-        return None
-    counts = backend("cpu").step(ordered, rule, plan)
-    # The kernel wrote behind autograd's back, which must still notice a changed weight.
-    torch.autograd.graph.increment_version(tensors[2] if rule.kind == STEPPED else x)
+    name = backend_for(x, fused)
+    ordered = _in_memory_order(tensors, plan) if name and x.numel() else None
+    counts = None if ordered is None else backend(name).step(ordered, rule, plan)
+    if counts is not None:
+        # The kernel wrote behind autograd's back, which must still notice a changed weight.
+        torch.autograd.graph.increment_version(tensors[2] if rule.kind == STEPPED else x)
     return counts
 
 

@@ -120,8 +120,8 @@ class Atlas(ManifoldOptimizer):
     def _admit(self, index: int) -> None:
         if any(map(is_sharded, self.param_groups[index]["params"])):
             raise TypeError(
-                "Atlas does not work under FSDP2, whose sharded parameters cannot be differentiated "
-                "twice. Use DistributedDataParallel, or manifold_caution.AdamW."
+                "Atlas does not work under FSDP2, because its probe needs whole parameters. "
+                "Use DistributedDataParallel, or manifold_caution.AdamW."
             )
         super()._admit(index)
 

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..caution import Mask, parse_mask
-from ..kernels import Counts, Rule, fused_step, plan
+from ..kernels import Counts, Fused, Rule, fused_step, plan
 from .base import Closure, Group, ManifoldOptimizer
+from .layout import is_sharded
 from .weight import Move, State, Weight
 
 _DECOUPLED = (torch.optim.AdamW, torch.optim.Adafactor, torch.optim.Muon)
@@ -42,7 +43,7 @@ class Cautious(ManifoldOptimizer):
         mask: As for `CautiousManifold`, whose own mask wins. A group may have its own "mask".
         decoupled_weight_decay: Whether the optimizer shrinks weights (True) or adds their decay
             to the gradient (False). Needed only for one from outside torch that has a decay.
-        fused: False turns off the fused kernels, and True turns them on for CUDA too.
+        fused: False turns off the CPU kernels, and "triton" adds those for CUDA.
     """
 
     param_groups = _onto_base("param_groups")
@@ -55,7 +56,7 @@ class Cautious(ManifoldOptimizer):
         mask: Mask = "tangent",
         *,
         decoupled_weight_decay: bool | None = None,
-        fused: bool | None = None,
+        fused: Fused = None,
     ) -> None:
         _check_wrappable(optimizer)
         self.base, self.fused, self._weights = optimizer, fused, {}
@@ -104,6 +105,15 @@ class Cautious(ManifoldOptimizer):
             raise ValueError("A masked step has no useful derivative. Pass differentiable=False.")
         if group.get("weight_decay"):
             self._decouples(group)
+
+    def _admit(self, index: int) -> None:
+        couples_rows = isinstance(self.base, torch.optim.Muon | torch.optim.Adafactor)
+        if couples_rows and any(map(is_sharded, self.param_groups[index]["params"])):
+            raise TypeError(
+                f"{type(self.base).__name__} does not work under FSDP2 inside Cautious, because its "
+                "update mixes the shards. Use DistributedDataParallel, or an elementwise optimizer."
+            )
+        super()._admit(index)
 
     def _decouples(self, group: Group) -> bool:
         if self._decoupled is not None:
@@ -215,7 +225,7 @@ class Trial:
         same = fed.stride() == self.value.stride()
         return fed if same else torch.empty_like(self.value).copy_(fed)
 
-    def finish(self, fused: bool | None) -> Counts | None:
+    def finish(self, fused: Fused) -> Counts | None:
         """Replace the base optimizer's step by the cautious one, and return the mask's counts."""
         if not self.moves:
             return None

@@ -6,7 +6,7 @@ import torch
 
 from .._arguments import require
 from ..caution import Mask
-from ..kernels import Rule, plan
+from ..kernels import Fused, Rule, plan
 from .base import Group
 from .fused import FusedOptimizer
 from .weight import State
@@ -42,7 +42,7 @@ class AdamW(_Adam):
 
     Args:
         mask: As for `CautiousManifold`, whose own mask wins. None gives plain AdamW.
-        fused: By default, kernels are used on CPUs. True adds CUDA, and False turns them off.
+        fused: False turns off the CPU kernels, and "triton" adds those for CUDA.
         foreach: Ignored. `capturable` and `differentiable` must be False.
     """
 
@@ -59,7 +59,7 @@ class AdamW(_Adam):
         foreach: bool | None = None,
         capturable: bool = False,
         differentiable: bool = False,
-        fused: bool | None = None,
+        fused: Fused = None,
         mask: Mask = "tangent",
     ) -> None:
         require(not capturable, "capturable", capturable, "False (steps are counted on the host)")
@@ -92,7 +92,7 @@ class AdamP(_Adam):
         mask: "tangent" is SC-AdamP (timm's "cadamp"), "ambient" is C-AdamP and None is AdamP.
             Any other mask of `CautiousManifold` works too.
         keep_norm: Restore the norm of scale-invariant weights after each step, in place of decay.
-        fused: By default, kernels are used on CPUs. True adds CUDA, and False turns them off.
+        fused: False turns off the CPU kernels, and "triton" adds those for CUDA.
     """
 
     _finds_invariance = True
@@ -111,7 +111,7 @@ class AdamP(_Adam):
         *,
         mask: Mask = "tangent",
         keep_norm: bool = False,
-        fused: bool | None = None,
+        fused: Fused = None,
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         options = _projection_options(delta, wd_ratio, caution, mask, keep_norm, fused)
@@ -142,7 +142,7 @@ class SGDP(FusedOptimizer):
         *,
         mask: Mask = "tangent",
         keep_norm: bool = False,
-        fused: bool | None = None,
+        fused: Fused = None,
     ) -> None:
         defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "eps": eps}
         defaults |= {"weight_decay": weight_decay, "nesterov": nesterov}
@@ -168,7 +168,7 @@ def _projection_options(
     caution: bool | None,
     mask: Mask,
     keep_norm: bool,
-    fused: bool | None,
+    fused: Fused,
 ) -> Group:
     mask = mask if caution is None or caution else None
     return {

@@ -1,0 +1,173 @@
+"""Two processes, on gloo over loopback, give the result of one."""
+
+import os
+import subprocess
+import sys
+from datetime import timedelta
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.testing import assert_close
+
+import manifold_caution as mc
+from tests.optim.helpers import OPTIMIZERS, assert_identical, network, train, wrapped
+
+pytestmark = pytest.mark.filterwarnings("ignore")  # torch's advice on loading in one process
+
+F64 = torch.float64
+VARIANTS = OPTIMIZERS | {
+    "AdamP, householder": lambda p: mc.AdamP(p, 1e-2, mask="householder"),
+    "AdamW, vector": lambda p: mc.AdamW(p, 1e-2, mask="vector"),
+    "Cautious(SGD)": wrapped(torch.optim.SGD, lr=1e-2, momentum=0.9, weight_decay=0.1),
+    "Atlas, rolling back": lambda p: mc.Atlas(p, 0.5, 20, probe_every=2, sam=True),
+}
+SHARDED = [name for name in VARIANTS if not name.startswith("Atlas")]
+
+
+def model_to_train(seed=0):
+    """Its weights have 7, 5, 9 and 1 rows, so shards are uneven or empty."""
+    model = network(F64, seed)
+    model[5].register_forward_hook(lambda layer, _, y: y / layer.weight.norm(dim=1))  # for AdamP
+    return model
+
+
+def sharded(model):
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
+    fully_shard(model[0], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def whole(model):
+    return {
+        k: v.full_tensor() if isinstance(v, DTensor) else v for k, v in model.state_dict().items()
+    }
+
+
+def checkpoint(model, optimizer):
+    return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+
+def restore(model, optimizer, folder):
+    state = checkpoint(model, optimizer)
+    dcp.load(state, checkpoint_id=folder)
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+
+
+def error_of(call):
+    try:
+        call()
+    except (TypeError, ValueError) as error:
+        return str(error)
+    return ""
+
+
+def work(rank, folder):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=60), 2, rank)
+    rows, found = slice(4 * rank, 4 * rank + 4), {}
+    for name, make in VARIANTS.items():
+        for way, wrap in (("ddp", nn.parallel.DistributedDataParallel), ("fsdp", sharded)):
+            if way == "fsdp" and name not in SHARDED:
+                continue
+            model, resumed = model_to_train(), model_to_train(seed=1)
+            parallel, again = wrap(model), wrap(resumed)
+            opt, resumed_opt = make(model.parameters()), make(resumed.parameters())
+            train(parallel, opt, range(4), rows)
+            dcp.save(checkpoint(parallel, opt), checkpoint_id=f"{folder}/{way} {name}")
+            train(parallel, opt, range(4, 8), rows)
+            restore(again, resumed_opt, f"{folder}/{way} {name}")
+            train(again, resumed_opt, range(4, 8), rows)
+            found[way, name] = whole(model), whole(resumed), opt.kept_share
+
+    for name in ("Adafactor", "Muon"):
+        model = sharded(
+            nn.Sequential(mc.constrain(nn.Linear(6, 1, bias=False), "weight", mc.Sphere()))
+        )
+        found[name] = error_of(
+            lambda m=model, n=name: mc.Cautious(getattr(torch.optim, n)(m.parameters()))
+        )
+    model = sharded(model_to_train())
+    found["Atlas"] = error_of(lambda: VARIANTS["Atlas"](model.parameters()))
+    if rank == 1:
+        model[2].weight.to_local().detach().mul_(2)
+    found["one bad shard"] = error_of(lambda: mc.AdamW(model.named_parameters()))
+
+    model = mc.constrain(
+        sharded(nn.Sequential(nn.Linear(6, 5), nn.Linear(5, 1))), "0.weight", mc.Sphere()
+    )
+    with patch.object(DTensor, "full_tensor", side_effect=AssertionError("gathered")):
+        for name in ("AdamW", "AdamP", "Cautious"):
+            train(model, VARIANTS[name](model.parameters()), range(2), rows)
+    found["row spheres"] = mc.violations(model)
+    torch.save(found, f"{folder}/{rank}.pt")
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("distributed")
+    command = [
+        sys.executable,
+        "-W",
+        "ignore",
+        "-m",
+        "tests.integrations.test_distributed",
+        str(path),
+    ]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    workers = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(2)]
+    try:
+        assert [worker.wait(300) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    return path
+
+
+@pytest.fixture(scope="module")
+def ranks(folder):
+    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+@pytest.mark.parametrize(
+    ("way", "name"), [("ddp", n) for n in VARIANTS] + [("fsdp", n) for n in SHARDED]
+)
+def test_two_processes_equal_one_and_resume_at_either_world_size(way, name, ranks, folder):
+    alone, resumed = model_to_train(), model_to_train(seed=2)
+    opt, resumed_opt = (VARIANTS[name](model.parameters()) for model in (alone, resumed))
+    train(alone, opt, range(8))
+    straight, from_checkpoint, kept_share = ranks[0][way, name]
+    assert_close(straight, alone.state_dict(), rtol=0, atol=1e-9)
+    assert kept_share == pytest.approx(opt.kept_share)
+    assert_identical(ranks[1][way, name][0], straight)
+    assert_identical(from_checkpoint, straight)
+    restore(resumed, resumed_opt, folder / f"{way} {name}")
+    train(resumed, resumed_opt, range(4, 8))
+    assert_close(resumed.state_dict(), straight, rtol=0, atol=1e-9)
+    assert "rolling" not in name or opt.stats.rollbacks > 0
+
+
+def test_row_spheres_gather_no_weights(ranks):
+    assert ranks[0]["row spheres"]["0.weight"] < 1e-6
+
+
+@pytest.mark.parametrize("name", ["Atlas", "Adafactor", "Muon"])
+def test_what_cannot_be_sharded_is_refused_by_name(name, ranks):
+    assert f"{name} does not work under FSDP2" in ranks[0][name]
+
+
+def test_one_bad_shard_is_an_error_in_every_process(ranks):
+    assert all("2.weight is not on Sphere" in found["one bad shard"] for found in ranks)
+
+
+if __name__ == "__main__":
+    work(int(sys.argv[2]), sys.argv[1])

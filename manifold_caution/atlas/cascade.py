@@ -18,6 +18,9 @@ Moments = dict[str, Tensor]
 EPS = 1e-8
 SMALLEST_WEIGHT = 1e-3
 """Stands in for smaller weights in the clip and the trust ratio, or a zero start would freeze."""
+MAX_LAG = 3.0
+"""How far the running trust ratio may exceed the present one. Where the gradient passes close to
+zero it soars, and would then throw a converged run away from its optimum."""
 
 
 class Slot(NamedTuple):
@@ -83,8 +86,8 @@ def update_rule(
     length = dot(u, u, ndim).sqrt()
     ratio = dot(theta, theta, ndim).sqrt().clamp_min(smallest) / (length + EPS)
     last = old["trust_ratio"].reshape(ratio.shape)
-    # It starts at its first value. A zero update says nothing, and would leave it at 1 / ε.
-    tau = torch.where(length > 0, torch.where(last > 0, last.lerp(ratio, 0.1), ratio), last)
+    tau = torch.where(last > 0, last.lerp(ratio, 0.1), ratio).clamp_max(MAX_LAG * ratio)
+    tau = torch.where(length > 0, tau, last)  # a zero update would leave it at 1 / ε
     return u.mul_(tau), new | {"trust_ratio": tau.reshape(old["trust_ratio"].shape)}
 
 
@@ -130,6 +133,7 @@ def inner(point: CautiousPoint, a: Tensor, b: Tensor) -> Tensor:
 
 def spread(values: Tensor, like: Tensor) -> Tensor:
     """Shape one number for each problem so that it broadcasts against `like`."""
-    if not values.ndim and values.is_cpu:
-        return values  # which torch takes as a plain number
-    return values.to(like.real).reshape(*values.shape, *[1] * (like.ndim - values.ndim))
+    values = values.to(like.real.dtype)
+    if not values.ndim:
+        return values  # which torch takes as a plain number, on any device
+    return values.to(like.device).reshape(*values.shape, *[1] * (like.ndim - values.ndim))

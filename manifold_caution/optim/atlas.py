@@ -15,13 +15,15 @@ from ..atlas import cascade, probe, safeguards
 from ..atlas.settings import check_settings
 from ..caution import CautiousPoint, Mask
 from .base import Closure, Group, ManifoldOptimizer
-from .closures import HessianProduct, LossOnly, Replay, twice_differentiable
+from .closures import HessianProduct, LossOnly, Replay, buffers_restored, twice_differentiable
 from .layout import is_sharded
 from .weight import Move, Weight
 
 _PER_GROUP = ("lr", "weight_decay", "mask")
 # The run's progress is kept in every group, where state dicts and distributed checkpoints find it.
 _START = {"step": 0, "trace": 0.0, "backoff": 1.0, "rollbacks": 0}
+_SUSPECT = 1e-3
+"""A backoff at which it is worth asking whether the closure itself is to blame."""
 
 
 class AtlasStats(NamedTuple):
@@ -194,7 +196,7 @@ class Atlas(ManifoldOptimizer):
         )
 
         def loss_again() -> Any:
-            with replay.again():
+            with replay.again(), buffers_restored():
                 return _call(closure, LossOnly())
 
         if options["sam"]:
@@ -240,6 +242,8 @@ class Atlas(ManifoldOptimizer):
                 member.commit(moments if accepted else {}, moved=accepted)
         rollbacks = options["rollbacks"] + (not accepted)
         backoff = safeguards.next_backoff(backoff, torch.tensor(accepted, device="cpu"))
+        if backoff < _SUSPECT <= options["backoff"]:
+            _warn_unless_repeatable(_number(loss), _number(loss_again()), options["tolerance"])
         for group in self.param_groups:
             group.update(step=step, trace=trace.item(), backoff=backoff.item(), rollbacks=rollbacks)
         self._counts = tuple(
@@ -267,7 +271,7 @@ class Atlas(ManifoldOptimizer):
                 safeguards.ascent(points, momenta, self.param_groups[0]["sam_rho"]),
                 strict=True,
             ):
-                member.show(member.layout.wrap(x))
+                member.show(member.layout.wrap(member.move.keep_padding(x)))
 
     def _probe(
         self, closure: Closure | None, members: list["Member"], step: int
@@ -282,6 +286,13 @@ class Atlas(ManifoldOptimizer):
             raise RuntimeError(
                 "The closure did not call backward(), so Atlas has no Hessian to probe."
             )
+        for member, seen in zip(members, caught.reached, strict=True):
+            grad = member.weight.param.grad
+            if not seen and grad is not None and member.weight.gradient().any():
+                raise RuntimeError(
+                    f"{member.weight.name} has a gradient that Atlas's probe cannot see. Zero the "
+                    "gradients inside the closure, and checkpoint with use_reentrant=False."
+                )
         with self._full_precision():
             found = zip(members, caught.gradients, caught.products, draw.vectors, strict=True)
             images = [
@@ -351,7 +362,7 @@ class Member:
         slow = safeguards.look_ahead(
             point, self.layout.unwrap({**self._state, **self._fresh}["slow"]), alpha
         )
-        self.show(self.layout.wrap(slow))
+        self.show(self.layout.wrap(slow := self.move.keep_padding(slow)))
         return slow.clone()
 
     def commit(self, moments: cascade.Moments, moved: bool) -> None:
@@ -378,6 +389,16 @@ def _call(closure: Closure | None, mode: AbstractContextManager) -> Any:
     torch.clear_autocast_cache()  # it may hold casts of the weights as they were
     with torch.enable_grad(), mode:
         return closure()
+
+
+def _warn_unless_repeatable(first: float, second: float, tolerance: float) -> None:
+    if abs(second - first) > tolerance * abs(first):
+        warnings.warn(
+            f"Atlas keeps rolling back, and its closure gave {first:.4g} and then {second:.4g} for "
+            "the same weights. Draw the batch, and any noise not from torch's own generator, "
+            "outside the closure.",
+            stacklevel=2,
+        )
 
 
 def _number(loss: Any) -> float:

@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from ..caution import Mask, parse_mask
 from ..kernels import Counts
@@ -59,10 +61,12 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         self._find_weights(index)
         for param in group["params"]:
             self._weights[param].check()
-            self._mask(group, self._weights[param])
+            self._weights[param].rehearse(self._mask(group, self._weights[param]))
 
     def _parse_group(self, group: Group) -> None:
         """Check a group's options, and put them in their proper form."""
+        # NumPy's scalars would keep a state dict from loading with weights_only=True.
+        group.update({key: v.item() for key, v in group.items() if isinstance(v, np.generic)})
         mask = parse_mask(group["mask"])
         group["mask"] = "tangent" if mask == "auto" else mask
 
@@ -83,8 +87,8 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             if "param_names" in group:
                 name = group["param_names"][position]
             else:
-                name = f"Parameter {position} of group {index}, of shape {tuple(param.shape)},"
-                name = name if record is None else f"{record}, of shape {tuple(param.shape)},"
+                name = f"Parameter {position} of group {index}" if record is None else str(record)
+                name += "" if is_lazy(param) else f", of shape {tuple(param.shape)},"
             self._weights[param] = Weight(param, name, record)
 
     def _mask(self, group: Group, weight: Weight) -> Mask:

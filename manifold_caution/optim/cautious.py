@@ -228,6 +228,7 @@ class Trial:
     def finish(self, fused: Fused) -> Counts | None:
         """Replace the base optimizer's step by the cautious one, and return the mask's counts."""
         if not self.moves:
+            self.undo()  # Rprop, for one, takes its step from its state
             return None
         described = self.weight.plan(self.mask, 1.0, self.decay)
         if described is not None:

@@ -1,14 +1,18 @@
 """Get more than a gradient from an ordinary closure: a Hessian product, or its loss alone."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
+
+_GRAD: Any = Tensor.grad
 
 
 def _is_backward(function: Callable) -> bool:
@@ -36,6 +40,8 @@ class HessianProduct(TorchFunctionMode):
     def __init__(self, params: Sequence[Tensor], vectors: Sequence[Tensor]) -> None:
         super().__init__()
         self._params, self._vectors, self.calls = params, vectors, 0
+        self.reached = [False] * len(params)
+        """Whether each parameter was in the graph of any loss."""
         self.gradients = [torch.zeros_like(v) for v in vectors]
         self.products = [torch.zeros_like(v) for v in vectors]
 
@@ -46,7 +52,8 @@ class HessianProduct(TorchFunctionMode):
         if _is_backward(func):
             self.calls += 1
             try:
-                self._differentiate(args[0], kwargs.get("gradient", kwargs.get("grad_tensors")))
+                with buffers_restored():  # checkpointed layers run again
+                    self._differentiate(args[0], kwargs.get("gradient", kwargs.get("grad_tensors")))
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:
@@ -57,11 +64,20 @@ class HessianProduct(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _differentiate(self, loss: Any, weights: Any) -> None:
+        losses = [loss] if isinstance(loss, Tensor) else list(loss)
+        given = list(weights) if isinstance(weights, list | tuple) else [weights] * len(losses)
+        # With seeds that need a gradient, a once-differentiable function leaves a mark.
+        pairs = zip(losses, given, strict=True)
+        seeds = [
+            (torch.ones_like(y) if w is None else w.detach()).requires_grad_() for y, w in pairs
+        ]
         with torch.enable_grad():
             found = torch.autograd.grad(
-                loss, self._params, weights, create_graph=True, allow_unused=True
+                losses, self._params, seeds, create_graph=True, allow_unused=True
             )
             gradients = [None if g is None else g.to_dense() for g in found]
+        _refuse_marked([g.grad_fn for g in gradients if g is not None])
+        self.reached = [seen or g is not None for seen, g in zip(self.reached, found, strict=True)]
         # A gradient that is constant, of a parameter that enters linearly, adds nothing.
         curved = [
             (g, v.to(g))
@@ -80,6 +96,44 @@ class HessianProduct(TorchFunctionMode):
                     total += part.detach()
 
 
+def _refuse_marked(nodes: list[Any]) -> None:
+    """Raise an error if a graph holds a node that autograd would skip in silence."""
+    seen = set()
+    while nodes:
+        node = nodes.pop()
+        if node is not None and node not in seen:
+            if node.name() == "torch::autograd::Error":
+                raise RuntimeError("a function in it is marked once_differentiable.")
+            seen.add(node)
+            nodes += [following for following, _ in node.next_functions]
+
+
+@contextmanager
+def buffers_restored() -> Iterator[None]:
+    """Undo what the modules that run meanwhile do to their buffers."""
+    saved: dict[nn.Module, dict[str, tuple[Tensor, Tensor]]] = {}
+
+    def save(module: nn.Module, _: Any) -> None:
+        if not torch.compiler.is_compiling() and module not in saved:
+            for inner in module.modules():
+                if inner not in saved:
+                    saved[inner] = {
+                        k: (b, b.clone()) for k, b in inner._buffers.items() if b is not None
+                    }
+
+    try:
+        with register_module_forward_pre_hook(save), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global")
+            yield
+    finally:
+        for module, buffers in saved.items():
+            for name, (buffer, value) in buffers.items():
+                module._buffers[name] = buffer
+                if buffer.layout == torch.strided and not torch.equal(buffer, value):
+                    buffer.data.copy_(value)
+
+
+# Inside a compiled function no hook sees the modules, so `LossOnly` guards the commonest buffers.
 # Where each normalisation takes its running mean and variance.
 _RUNNING_STATISTICS = {
     F.batch_norm: 1,
@@ -95,8 +149,10 @@ class LossOnly(TorchFunctionMode):
         self, func: Callable, types: Any, args: tuple = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if _is_backward(func) or func == Tensor.grad.__get__ or func == Tensor.grad.__set__:  # type: ignore[attr-defined]
-            return None  # with no gradients in sight, `zero_grad` and clipping do nothing
+        if _is_backward(func) or func == _GRAD.__set__:
+            return None
+        if func == _GRAD.__get__:
+            return _spare(func(*args))  # for the closure to zero or clip as it likes
         if func in _RUNNING_STATISTICS:
             at = _RUNNING_STATISTICS[func]
             args = (*args[:at], *map(_spare, args[at : at + 2]), *args[at + 2 :])
@@ -108,8 +164,8 @@ class LossOnly(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _spare(statistic: Tensor | None) -> Tensor | None:
-    return None if statistic is None else statistic.clone()
+def _spare(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.clone()
 
 
 class Replay:

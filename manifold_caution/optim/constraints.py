@@ -6,7 +6,9 @@ also listed here, weakly, and a tensor is looked up by identity.
 """
 
 import weakref
+from collections import OrderedDict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import geoopt
@@ -23,25 +25,54 @@ Module = TypeVar("Module", bound=nn.Module)
 _ATTRIBUTE = "_manifold_constraints"
 
 
+@dataclass(eq=False)
+class Anchor:
+    """Hangs on a tensor, and keeps its record alive if tracing or exporting drops the module."""
+
+    record: "Constraint"
+    tensor_id: int
+
+    def __reduce__(self) -> tuple:
+        return OrderedDict, ()  # a tensor that is saved alone must load with weights_only=True
+
+
 class Constraint:
     """The record that a module's parameter lies on a manifold."""
 
     def __init__(self, module: nn.Module, name: str, manifold: geoopt.Manifold) -> None:
-        self.__setstate__({"module": module, "name": name, "manifold": manifold})
+        state = {"module": module, "name": name, "manifold": manifold}
+        self.__setstate__(state | {"tensor": module._parameters[name]})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"module": self.module(), "name": self.name, "manifold": self.manifold}
+        return {
+            "module": self.module(),
+            "name": self.name,
+            "manifold": self.manifold,
+            "tensor": self.tensor,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A strong reference would be a cycle, and keep a deleted model's memory until collected.
-        module = state["module"]
+        module, tensor = state["module"], state["tensor"]
         self.module = (lambda: None) if module is None else weakref.ref(module)
         self.name: str = state["name"]
         self.manifold: geoopt.Manifold = state["manifold"]
+        anchor = Anchor(self, id(tensor))
+        self._anchor = weakref.ref(anchor)
+        if tensor is not None:
+            tensor._constraint_anchor = anchor
         registry.add(self)
 
+    @property
+    def tensor_id(self) -> int | None:
+        """The `id` of the constrained tensor, which may have outlived its module."""
+        if self.module() is not None:
+            return None if self.tensor is None else id(self.tensor)
+        anchor = self._anchor()
+        return None if anchor is None else anchor.tensor_id
+
     def __str__(self) -> str:
-        return f"{type(self.module()).__name__}.{self.name}"
+        return self.name if self.module() is None else f"{type(self.module()).__name__}.{self.name}"
 
     @property
     def tensor(self) -> Tensor | None:
@@ -82,8 +113,8 @@ class Registry:
         """Return the records under the `id` of each constrained tensor."""
         found: dict[int, list[Constraint]] = {}
         for record in self.records:
-            if record.tensor is not None:
-                found.setdefault(id(record.tensor), []).append(record)
+            if (key := record.tensor_id) is not None:
+                found.setdefault(key, []).append(record)
         return found
 
 
@@ -165,20 +196,21 @@ def _move_onto(manifold: CautiousManifold, param: Tensor, name: str, padding: in
 
 def unconstrain(module: Module, name: str | None = None) -> Module:
     """Remove the constraint on a parameter, or all of a module's. The values stay as they are."""
+    by_tensor = registry.by_tensor()
     if name is None:
         chosen = list(_records(module))
+        chosen += [r for p in module.parameters() for r in by_tensor.get(id(p), [])]
     else:
         owner, leaf = _owner(module, name)
         own = owner.__dict__.get(_ATTRIBUTE, {}).get(leaf)
-        chosen = [own] if own else registry.by_tensor().get(id(owner._parameters.get(leaf)), [])
+        chosen = [own] if own else by_tensor.get(id(owner._parameters.get(leaf)), [])
         if not chosen:
             raise ValueError(
                 f"{name!r} is not constrained. These are: {list(constraints(module))}."
             )
-    by_tensor = registry.by_tensor()
     tied = [other for record in chosen for other in by_tensor.get(id(record.tensor), [])]
     for record in {*chosen, *tied}:
-        del record.module().__dict__[_ATTRIBUTE][record.name]
+        getattr(record.module(), _ATTRIBUTE, {}).pop(record.name, None)
         registry.remove(record)
     return module
 
@@ -209,7 +241,7 @@ def violations(module: nn.Module) -> dict[str, float]:
 
 def _constrained(module: nn.Module) -> Iterator[tuple[str, Tensor, geoopt.Manifold, bool]]:
     for record in _records(module):
-        if record.tensor is None:
+        if record.tensor_id is None:
             raise record.lost()
     by_tensor = registry.by_tensor()
     for name, param in module.named_parameters():

@@ -6,6 +6,7 @@ from typing import Any
 import geoopt
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from ..caution import CautiousManifold, CautiousPoint, Mask, as_cautious
 from ..kernels import Plan, plan
@@ -80,7 +81,28 @@ class Weight:
             if not layout.pool(off.sum()):
                 return
         whole = layout_of(self.param, self.constraint is not None, rows_apart=False)
-        self.manifold.check(whole.unwrap(x), self.name, cure)
+        point = whole.unwrap(x)
+        try:
+            self.manifold.check(point, self.name, cure)
+        except ValueError:
+            # A weight that has been cast up from half precision is as far off as rounding left it.
+            halves = [
+                point.to(dtype) for dtype in (torch.bfloat16, torch.float16) if not x.is_complex()
+            ]
+            rounded = next((half for half in halves if torch.equal(half.to(x.dtype), point)), None)
+            if rounded is None or working_dtype(x.dtype) != x.dtype:
+                raise
+            self.manifold.check(rounded, self.name, cure)
+            x.copy_(whole.wrap(self.manifold.projx(point)))
+
+    @torch.no_grad()
+    def rehearse(self, mask: Mask) -> None:
+        """Try any functions of the user's now, so that they cannot fail half-way through a step."""
+        plugged = map(callable, (mask, self.manifold.projection, self.manifold.retraction))
+        if any(plugged) and not (is_lazy(self.param) or self.param.is_meta):
+            value = self.value({})
+            move = Move(self, mask, {}, value, value)
+            move.arrival(0 * move.direction(value), 0.0)
 
     def layout(self, mask: Mask) -> Layout:
         as_matrix = self.constraint is not None
@@ -167,16 +189,16 @@ class Move:
 
     def direction(self, update: Tensor) -> Tensor:
         direction = self.point.direction(self.layout.unwrap(update), self.grad, self.covector)
-        return self._keep_padding(direction)
+        return self.keep_padding(direction)
 
     def arrival(self, displacement: Tensor, decay: float) -> Tensor:
         """Return the new value, after a tangent displacement and decoupled weight decay."""
-        point = self._keep_padding(self.point.retract(displacement))
+        point = self.keep_padding(self.point.retract(displacement))
         if decay and self.weight.decays:
             point = point.add(self.point.x, alpha=-decay)
         return self.layout.wrap(point)
 
-    def _keep_padding(self, tensor: Tensor) -> Tensor:
+    def keep_padding(self, tensor: Tensor) -> Tensor:
         """Hold an embedding's padding row at zero, where the manifold mixes its rows."""
         record = self.weight.constraint
         if record is None or record.padding_row is None or self.weight.manifold.ndim < 2:

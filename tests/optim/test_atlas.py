@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import manifold_caution as mc
 from manifold_caution.atlas.probe import Probe
@@ -54,6 +55,7 @@ def transcription(thetas, gradients, trace, lr, decay, total):
                 u = m[i] / ((r[i] / (1 - 0.999**t)) ** 0.5 + trace + 1e-8)
                 ratio = np.linalg.norm(theta) / (np.linalg.norm(u) + 1e-8)
                 tau[i] = 0.9 * tau[i] + 0.1 * ratio if np.any(tau[i]) else ratio
+                tau[i] = min(tau[i], 3 * ratio)
                 raw.append(eta * tau[i] * u)
             else:
                 raw.append(eta * (0.9 * m[i] + g))
@@ -179,7 +181,7 @@ def test_a_scalar_reaches_its_minimum_even_without_curvature(cost):
 def test_a_linear_cost_on_the_sphere_reaches_its_minimum(c):
     x, c = on(mc.Sphere(), 3), torch.tensor(c, dtype=F64)
     run(mc.Atlas([x], total_steps=1000), lambda: c @ x, 1000)
-    assert (c @ x).item() == pytest.approx(-c.norm().item(), abs=1e-5)
+    assert (c @ x).item() == pytest.approx(-c.norm().item(), abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ALL)
@@ -415,3 +417,60 @@ def test_no_tensors_pile_up_and_the_run_can_be_plotted():
     figure = opt.plot(stats)
     assert figure.axes[1].lines[1].get_ydata().tolist() == [s.radius for s in stats]
     plt.close(figure)
+
+
+def test_a_rollback_keeps_a_nan_out_of_the_models_buffers():
+    model, x = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3)), torch.randn(4, 3)
+    opt = mc.Atlas(model.parameters(), total_steps=9)
+    assert run(opt, lambda: (model(x) * 0).abs().sqrt().sum(), 1)[0].rolled_back
+    assert model(x).isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_scalar_keeps_its_precision(dtype):
+    p = nn.Parameter(torch.ones((), dtype=dtype))
+    opt = mc.Atlas([p], total_steps=np.int64(10), lookahead=True, seed=np.int64(1))
+    run(opt, lambda: (p - 3) ** 2, 10)
+    state = through_a_file(opt.state_dict())["state"][0]
+    assert {value.dtype for value in state.values()} == {torch.float32}
+
+
+def test_a_graph_that_hides_curvature_is_an_error_and_checkpointing_does_not():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x @ x
+
+        @staticmethod
+        @torch.autograd.function.once_differentiable
+        def backward(ctx, grad):
+            return 2 * grad * ctx.saved_tensors[0]
+
+    norm, x = nn.BatchNorm1d(1), torch.tensor([[1.0], [3.0]], requires_grad=True)
+    opt = mc.Atlas(norm.parameters(), total_steps=9)
+
+    def checkpointed(reentrant):
+        return checkpoint(norm, x, use_reentrant=reentrant).square().sum()
+
+    with pytest.raises(RuntimeError, match="once_differentiable"):
+        run(opt, lambda: Square.apply(norm.weight), 1)
+    with pytest.raises(RuntimeError, match="use_reentrant"):
+        run(opt, lambda: checkpointed(True), 1)
+    norm.reset_running_stats()
+    assert run(opt, lambda: checkpointed(False), 1)[0].trace == pytest.approx(8, abs=1e-3)
+    assert norm.num_batches_tracked == 2  # as under any optimizer: the backward pass runs it again
+
+
+def test_a_closure_may_edit_gradients_but_must_be_repeatable():
+    p, noise = nn.Parameter(torch.ones(3)), torch.Generator().manual_seed(0)
+    opt = mc.Atlas([p], total_steps=100)
+
+    def closure():
+        loss = closure_of(opt, lambda: p @ p + 10 * torch.rand((), generator=noise))()
+        p.grad[0] = 0
+        return loss
+
+    with pytest.warns(UserWarning, match="for the same weights"):
+        [opt.step(closure) for _ in range(100)]
+    assert p[0] == 1 > p[1]

@@ -153,3 +153,20 @@ def zeroed():
 def test_errors_name_the_cause_and_the_cure(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("extract", [torch.fx.symbolic_trace, copy.copy])
+def test_a_constraint_outlives_its_module(extract):
+    model = extract(copy.deepcopy(mc.constrain(nn.Linear(6, 1), "weight", mc.Stiefel())))
+    gc.collect()
+    train(model, mc.AdamW(model.parameters(), lr=0.1), range(5))
+    assert model.weight.norm().item() == pytest.approx(1)
+    assert torch.equal(through_a_file(model.weight), model.weight)
+    assert not mc.constraints(mc.unconstrain(model))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_model_cast_up_from_half_precision_is_still_constrained(dtype):
+    model = network().to(dtype).float()
+    train(model, mc.AdamW(model.parameters()), [0])
+    assert max(mc.violations(model).values()) < 1e-5

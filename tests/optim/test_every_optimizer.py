@@ -341,3 +341,24 @@ def test_spheres_and_plain_weights_never_wait_for_the_device(make):
             p.grad = torch.empty_like(p)
         opt.step()
     assert len(opt.state) == 6
+
+
+def test_a_users_function_that_fails_does_so_before_any_step():
+    with pytest.raises(IndexError):
+        mc.AdamW(nn.Linear(3, 3).parameters(), mask=lambda u, g: (u * g > 0).any(1, keepdim=True))
+
+
+@in_a_plain_loop
+def test_a_lazy_module_can_be_trained(make):
+    model = nn.LazyLinear(1)
+    losses = train(model, make(model.parameters()), [0] * 5)
+    assert losses[-1] < losses[0]
+
+
+def test_an_optimizer_that_ignores_a_zero_rate_cannot_leave_the_manifold():
+    model = network()
+    opt = mc.Cautious(torch.optim.Rprop(model.parameters()))
+    train(model, opt, range(2))
+    opt.param_groups[0]["lr"] = 0.0
+    train(model, opt, range(2))
+    assert max(mc.violations(model).values()) < 1e-5

@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+.PHONY: demo test integrations tutorials docs
 
 demo: .venv/ready
 	$(BIN)/python examples/digits.py
@@ -11,12 +11,24 @@ test: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -q -n 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
+
+integrations: .venv/extras
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile tests/integrations/test_*.py
+
+tutorials: .venv/extras
+	$(BIN)/python tutorials/run_all.py --out build/pictures
+
+docs: .venv/extras
+	$(BIN)/sphinx-build -q -W --keep-going docs build/site
 
 # The tests use timm's optimizer modules alone, which need none of its dependencies.
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	$(BIN)/pip install --quiet --no-deps timm==1.0.32
+	touch $@
+
+.venv/extras: .venv/ready
+	$(BIN)/pip install --quiet --editable ".[dev,integrations,docs]"
 	touch $@

@@ -204,5 +204,5 @@ class TangentSpace:
         return self.manifold.retractions()[self.retraction](self.x, v)
 
     def descending(self, direction: Tensor, g: Tensor) -> Tensor:
-        """Replace a masked direction that climbs, which only a cone allows."""
+        """Mend what climbs in a masked direction, which only a cone allows."""
         return direction

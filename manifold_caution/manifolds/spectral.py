@@ -151,21 +151,34 @@ class ConeSpace(SpectralSpace):
     def project(self, u: Tensor) -> Tensor:
         return self._project(u, TIE_WIDTH) if self.is_cone else super().project(u)
 
+    def _block(self, v: Tensor, width: float) -> tuple[Tensor, Tensor, Tensor]:
+        """Return sym(UₖᵀvVₖ), by which `v` changes the cluster, with its eigendecomposition."""
+        k = self._cluster_size
+        member = self._cluster(width)[..., :k]
+        block = sym(self._svd[0][..., :k].mT @ v @ self._svd[2][..., :k, :].mT)
+        block = block * (member.unsqueeze(-1) & member.unsqueeze(-2))
+        # Clusters in a batch differ in size. The padding gets eigenvalues too large to be removed.
+        return block, *eigh(block + torch.diag_embed(~member) * (2 * k * largest(block, 2)))
+
+    def _lift(self, block: Tensor) -> Tensor:
+        k = self._cluster_size
+        return self._svd[0][..., :k] @ block @ self._svd[2][..., :k, :]
+
     def _project(self, u: Tensor, width: float) -> Tensor:
         """Remove what would let −u raise a tied singular value, or lower them all."""
-        k = self._cluster_size
-        left, right = self._svd[0][..., :k], self._svd[2][..., :k, :]
-        member = self._cluster(width)[..., :k]
-        block = sym(left.mT @ u @ right.mT) * (member.unsqueeze(-1) & member.unsqueeze(-2))
-        # Clusters in a batch differ in size. The padding gets eigenvalues too large to be removed.
-        padding = torch.diag_embed(~member) * (2 * k * largest(block, 2))
-        values, vectors = eigh(block + padding)
+        _, values, vectors = self._block(u, width)
         removed = torch.cat([values[..., :1], values[..., 1:].clamp_max(0)], -1)
-        return u - left @ (vectors * removed.unsqueeze(-2) @ vectors.mT) @ right
+        return u - self._lift(vectors * removed.unsqueeze(-2) @ vectors.mT)
 
     def descending(self, direction: Tensor, g: Tensor) -> Tensor:
         if not self.is_cone:
             return direction
+        # The cone lets a step lower singular values that the gradient presses against the radius.
+        # That only costs, and takes them out of the cluster, so those stay where they are.
+        _, pressure, vectors = self._block(g, TIE_WIDTH)
+        free = vectors * (pressure >= 0).unsqueeze(-2) @ vectors.mT
+        block = self._block(direction, TIE_WIDTH)[0]
+        direction = direction - self._lift(block - free @ block @ free)
         # A step too short to close the gaps within the cluster feels only the exact ties.
         exact = self._project(direction, 32 * torch.finfo(g.dtype).eps)
         uphill = unit(g, 2)

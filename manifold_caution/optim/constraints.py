@@ -224,8 +224,8 @@ def constraints(module: nn.Module) -> dict[str, geoopt.Manifold]:
 def violations(module: nn.Module) -> dict[str, float]:
     """Return how far each parameter in `constraints(module)` is from its manifold.
 
-    The figure is relative: |‖x‖ / radius − 1| for the worst point on a Sphere, the same for σ₁ on
-    a SpectralSphere, and the largest entry of |XᵀX − I| on Stiefel and Grassmann.
+    The figure is relative: `|‖x‖ / radius − 1|` for the worst point on a Sphere, the same for σ₁ on
+    a SpectralSphere, and the largest entry of `|XᵀX − I|` on Stiefel and Grassmann.
     """
     report = {}
     for name, param, manifold, as_matrix in _constrained(module):

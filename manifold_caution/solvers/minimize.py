@@ -12,9 +12,9 @@ from torch import Tensor
 
 from .._arguments import choose, require
 from ..caution import Mask, parse_mask
+from .constraints import Constraint
 from .fused import make_problem
 from .judge import Judge
-from .constraints import Constraint
 from .lagrangian import solve_constrained
 from .lanes import Lanes, full
 from .loop import Run, solve

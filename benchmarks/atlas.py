@@ -1,4 +1,4 @@
-"""Atlas beside AdamW on the MNIST subset: test loss against the rate, or with --cost, time and memory.
+"""Atlas beside AdamW on the MNIST subset: test loss against the rate, or time and memory.
 
 All runs have 400 steps under a cosine schedule, and no weight decay. Runs with one seed share their
 start and their batches.
@@ -78,7 +78,7 @@ def cost(task: Any, steps: int = 1000, block: int = 50) -> None:
     )
     table(["optimizer", "ms for a training step", "time / AdamW's"], rows)
     print(
-        f"\nResident memory: {memory[1]:.0f} MB after {2 * block} steps, {memory[-1]:.0f} MB after {steps}."
+        f"\nResident MB: {memory[1]:.0f} after {2 * block} steps, {memory[-1]:.0f} after {steps}."
     )
 
 

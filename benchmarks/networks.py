@@ -1,5 +1,6 @@
 """Two small training tasks: characters of Tiny Shakespeare, and the MNIST subset."""
 
+import itertools
 import math
 from collections.abc import Callable
 from functools import cache
@@ -119,12 +120,10 @@ class Shakespeare(Task):
         parts = torch.tensor(text, device=device).tensor_split(
             [int(share * len(text)) for share in (0.9, 0.95)]
         )
-        self._text, self._symbols, self._width, self.steps = (
-            parts[0],
-            len(alphabet),
-            64 * size,
-            500 * size,
-        )
+        self._text = parts[0]
+        self._symbols = len(alphabet)
+        self._width = 64 * size
+        self.steps = 500 * size
         self.splits = {
             name: self._windows(part, torch.linspace(0, len(part) - self.CONTEXT - 2, 400).long())
             for name, part in zip(("train", "validation", "test"), parts, strict=True)
@@ -145,7 +144,7 @@ class Shakespeare(Task):
 
 @cache
 class Mnist(Task):
-    """Three BatchNorm convolutions; 400 steps of 64 from 3000 digits, with 1000 in each other split."""
+    """Three BatchNorm convolutions; 400 steps of 64 from 3000 digits. Other splits have 1000."""
 
     def __init__(self, data: Path, size: int, device: str) -> None:
         rows = np.random.default_rng(0).permutation(
@@ -159,7 +158,7 @@ class Mnist(Task):
 
     def model(self) -> nn.Module:
         widths, layers = (1, self._width, 2 * self._width, 2 * self._width), []
-        for inputs, outputs in zip(widths, widths[1:], strict=False):
+        for inputs, outputs in itertools.pairwise(widths):
             layers += [
                 nn.Conv2d(inputs, outputs, 3, 2, 1, bias=False),
                 nn.BatchNorm2d(outputs),

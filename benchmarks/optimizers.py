@@ -79,11 +79,9 @@ def main() -> None:
     arguments.add_argument("--rounds", type=int, default=15)
     options = arguments.parse_args()
     device, resnet, rows, memory = options.device, resnet18_shapes(), [], []
-    timm_adamp, adamw, radam = (
-        timm_optimizer("adamp").AdamP,
-        torch.optim.AdamW,
-        geoopt.optim.RiemannianAdam,
-    )
+    timm_adamp = timm_optimizer("adamp").AdamP
+    adamw = torch.optim.AdamW
+    radam = geoopt.optim.RiemannianAdam
     machine()
 
     def compare(work: str, runners: dict[str, Callable], rounds: int = options.rounds) -> None:

@@ -75,7 +75,7 @@ def cascade(
     radius: Array,
     clamp: Array,
     lr: Array,
-    rolled_back: Array,
+    rolled_back: NDArray[np.bool_],
 ) -> Any:
     """Draw a run of Atlas. Each array has an entry for each step."""
     figure, (top, middle, bottom) = _panels(3, 1, (8, 6.5), sharex=True)

@@ -8,6 +8,7 @@ import torch
 import manifold_caution as mc
 
 F64 = torch.float64
+METHODS = ["gradient-descent", "momentum", "cg", "bb", "lbfgs", "trust-regions"]
 
 
 class Simplex(mc.Manifold):
@@ -70,6 +71,17 @@ class Case(NamedTuple):
         elif isinstance(base, geoopt.Stereographic | geoopt.ProductManifold | mc.SpectralSphere):
             x = x / 8
         return mc.CautiousManifold(self.manifold).projx(x).to(self.dtype(real)).contiguous()
+
+    def near(self, point, distance):
+        m = mc.CautiousManifold(self.manifold)
+        return m.retr(point, distance * m.proju(point, torch.randn_like(point)))
+
+    def gap(self, x, target):
+        """Return x − target, or on Grassmann the same for their projectors."""
+        if not isinstance(self.manifold, mc.Grassmann):
+            return x - target
+        x, target = (a if len(a) > len(a.T) else a.T for a in (x, target))
+        return x @ x.mH - target @ target.mH
 
 
 _PLANE = torch.tensor([[1.0, 1, 1, 1, 0, 0]], dtype=F64).T

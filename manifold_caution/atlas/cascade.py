@@ -15,6 +15,8 @@ from ..manifolds.linalg import dot, from_real_view, nonzero, real_view, total
 
 Moments = dict[str, Tensor]
 
+MOMENTS = ("exp_avg", "exp_avg_sq", "sum_sq", "trust_ratio")
+
 EPS = 1e-8
 SMALLEST_WEIGHT = 1e-3
 """Stands in for smaller weights in the clip and the trust ratio, or a zero start would freeze."""
@@ -51,7 +53,7 @@ def cosine(step: int, total_steps: int) -> float:
 
 
 def first_moments(x: Tensor, batch_dims: int = 0) -> Moments:
-    moments = {name: torch.zeros_like(x) for name in ("exp_avg", "exp_avg_sq", "sum_sq")}
+    moments = {name: torch.zeros_like(x) for name in MOMENTS[:-1]}
     return moments | {"trust_ratio": x.real.new_zeros(x.shape[:batch_dims])}
 
 

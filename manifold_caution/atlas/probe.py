@@ -48,7 +48,7 @@ def is_due(step: int, probe_every: int | None) -> bool:
 
 
 def next_trace(estimate: Tensor, last: Tensor) -> Tensor:
-    """Return the trace to go on with. One bad batch must not spoil the steps until the next probe."""
+    """Return the trace to go on with. One bad batch must not spoil the steps that follow."""
     return torch.where(estimate.isfinite(), estimate.abs(), last)
 
 

@@ -65,12 +65,10 @@ def _propose(
     real = x.dtype.type
     beta1, gain1 = (real(1), real(0)) if again else (real(rule.beta1), real(rule.gain))
     beta2, gain2 = (real(1), real(0)) if again else (real(rule.beta2), real(1 - rule.beta2))
-    carry, direct, scale, eps = (
-        real(rule.carry),
-        real(rule.direct),
-        real(rule.scale),
-        real(rule.eps),
-    )
+    carry = real(rule.carry)
+    direct = real(rule.direct)
+    scale = real(rule.scale)
+    eps = real(rule.eps)
     xx = xg = gg = xu = real(0)
     # One loop for each rule, so that each vectorises and streams all its arrays at once.
     if rule.kind == ADAM:
@@ -240,11 +238,9 @@ def _step(
     rule_fields: tuple,
     plan_fields: tuple,
 ) -> tuple[float, float]:
-    work, rule, plan = (
-        (x, g, first, second, update, sums, spares),
-        Rule(*rule_fields),
-        Plan(*plan_fields),
-    )
+    work = (x, g, first, second, update, sums, spares)
+    rule = Rule(*rule_fields)
+    plan = Plan(*plan_fields)
     one = np.int64(1)  # a literal would have its callee compiled once more
     span = len(sums) // (x.size // plan.length)  # the segments in one point
     for segment in range(len(sums)):

@@ -84,12 +84,10 @@ def stage_kernel(
         shrink = tl.where(restores, (1 + shrink) * factor - 1, shrink)
         pull = tl.where(restores, pull * factor, pull)
 
-    a, b, c, d = (
-        tl.zeros((BLOCK,), tl.float32),
-        tl.zeros((BLOCK,), tl.float32),
-        tl.zeros((BLOCK,), tl.float32),
-        tl.zeros((BLOCK,), tl.float32),
-    )
+    a = tl.zeros((BLOCK,), tl.float32)
+    b = tl.zeros((BLOCK,), tl.float32)
+    c = tl.zeros((BLOCK,), tl.float32)
+    d = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, length, BLOCK):
         columns = start + tl.arange(0, BLOCK)
         at = row * length + columns
@@ -97,10 +95,8 @@ def stage_kernel(
         x, g = tl.load(x_ptr + at, inside, 0.0), tl.load(g_ptr + at, inside, 0.0)
         u = tl.zeros((BLOCK,), tl.float32)
         if STAGE != MEASURE:
-            fed, first = (
-                g - g_radial * x if FEED_TANGENT else g,
-                tl.load(first_ptr + at, inside, 0.0),
-            )
+            fed = g - g_radial * x if FEED_TANGENT else g
+            first = tl.load(first_ptr + at, inside, 0.0)
             if KIND == STEPPED:
                 u = x - first
             else:
@@ -118,21 +114,17 @@ def stage_kernel(
             a, b, c, d = a + x * x, b + x * g, c + g * g, d + x * u
         else:
             masked = u - u_radial * x
-            proposed, gradient = (
-                u if MASK == AMBIENT else masked,
-                g if MASK == AMBIENT else g - g_radial * x,
-            )
+            proposed = u if MASK == AMBIENT else masked
+            gradient = g if MASK == AMBIENT else g - g_radial * x
             votes = inside & (proposed != 0) & (gradient != 0)
             agrees = (votes & ((proposed > 0) == (gradient > 0))).to(tl.float32)
             if MASK != UNMASKED:
                 masked *= agrees  # which keeps a NaN, where a selection would not
             if STAGE == VOTE:
-                a, b, c, d = (
-                    a + x * masked,
-                    b + masked * masked,
-                    c + agrees,
-                    d + votes.to(tl.float32),
-                )
+                a = a + x * masked
+                b = b + masked * masked
+                c = c + agrees
+                d = d + votes.to(tl.float32)
             else:
                 tl.store(
                     (first_ptr if KIND == STEPPED else x_ptr) + at,

@@ -68,7 +68,7 @@ def project(x: Array, v: Array, shape: Shape) -> Array:
 @jit
 def hessian(x: Array, g: Array, product: Array, v: Array, shape: Shape) -> Array:
     bent = product.copy()
-    _remove(bent, v, x, g, shape, shape[0] < 0)
+    _remove(bent, v, x, g, shape, np.bool_(False))
     return project(x, bent, shape)
 
 

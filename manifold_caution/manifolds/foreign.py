@@ -79,12 +79,10 @@ class SubspaceSphere(Foreign):
 
     ambient_metric = True
     allows_complex = False
-    covector, flat, sharp, transp = (
-        Manifold.covector,
-        Manifold.flat,
-        Manifold.sharp,
-        Manifold.transp,
-    )
+    covector = Manifold.covector
+    flat = Manifold.flat
+    sharp = Manifold.sharp
+    transp = Manifold.transp
 
     def __init__(self, base: geoopt.Sphere) -> None:
         super().__init__(base)

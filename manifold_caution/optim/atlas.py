@@ -13,11 +13,11 @@ from torch import Tensor
 from .. import plots
 from ..atlas import cascade, probe, safeguards
 from ..atlas.settings import check_settings
-from ..caution import CautiousPoint, Mask
+from ..caution import Mask
 from .base import Closure, Group, ManifoldOptimizer
 from .closures import HessianProduct, LossOnly, Replay, buffers_restored, twice_differentiable
 from .layout import is_sharded
-from .weight import Move, Weight
+from .member import Member
 
 _PER_GROUP = ("lr", "weight_decay", "mask")
 # The run's progress is kept in every group, where state dicts and distributed checkpoints find it.
@@ -130,35 +130,18 @@ class Atlas(ManifoldOptimizer):
     @staticmethod
     def plot(stats: Sequence[AtlasStats]) -> Any:
         """Draw the `stats` that were collected over a run, and return the matplotlib figure."""
-        columns = dict(
-            zip(AtlasStats._fields, map(np.array, zip(*stats, strict=True)), strict=True)
-        )
-        return plots.cascade(
-            *(
-                columns[name]
-                for name in (
-                    "step",
-                    "phase",
-                    "loss",
-                    "trace",
-                    "radius",
-                    "clamp",
-                    "lr",
-                    "rolled_back",
-                )
-            )
-        )
+        columns: list[Any] = [np.array(column) for column in zip(*stats, strict=True)]
+        table: Any = AtlasStats(*columns)
+        curves = table.loss, table.trace, table.radius, table.clamp, table.lr
+        return plots.cascade(table.step, table.phase, *curves, table.rolled_back)
 
     @torch._disable_dynamo
     def step(self, closure: Closure | None = None) -> Any:
         """Take one step, and return the loss before it."""
         options = self.param_groups[0]
         with self._full_precision():
-            members = [
-                Member(self, *entry)
-                for entry in self._ready(need_grad=False)
-                if entry[1].param.numel()
-            ]
+            ready = self._ready(need_grad=False)
+            members = [Member(self.state, g, w, mask) for g, w, mask in ready if w.param.numel()]
         if closure is None and not any(group["lr"] for group in self.param_groups):
             for member in members:  # how distributed checkpoints ask for the state
                 member.commit({}, moved=False)
@@ -172,7 +155,7 @@ class Atlas(ManifoldOptimizer):
             )
         if options["step"] == options["total_steps"]:
             warnings.warn(
-                f"Atlas is past total_steps={options['total_steps']}, where its rate is almost zero.",
+                f"Atlas is past total_steps={options['step']}, where its rate is almost zero.",
                 stacklevel=2,
             )
         probing = bool(members) and probe.is_due(options["step"] + 1, options["probe_every"])
@@ -187,13 +170,9 @@ class Atlas(ManifoldOptimizer):
         finally:
             torch.clear_autocast_cache()
 
-    def _step(self, closure: Closure | None, members: list["Member"], probing: bool) -> Any:
+    def _step(self, closure: Closure | None, members: list[Member], probing: bool) -> Any:
         options, step = self.param_groups[0], self.param_groups[0]["step"] + 1
-        replay = Replay([member.weight.param for member in members])
-        trace, backoff = (
-            torch.tensor(options[key], dtype=torch.float64, device="cpu")
-            for key in ("trace", "backoff")
-        )
+        replay, trace = Replay([m.weight.param for m in members]), _scalars(options["trace"])
 
         def loss_again() -> Any:
             with replay.again(), buffers_restored():
@@ -213,68 +192,68 @@ class Atlas(ManifoldOptimizer):
         members = [member for member in members if member.weight.param.grad is not None]
         if not members:
             return loss
+
         radius = probe.trust_radius(trace, options["probe_every"], options["min_radius"])
         share = cascade.cosine(step, options["total_steps"]) * options["backoff"]
-        with self._full_precision():
-            proposal = cascade.propose(
-                [member.slot() for member in members],
-                step,
-                options["total_steps"],
-                trace,
-                radius,
-                backoff,
-            )
-            for member, displacement in zip(members, proposal.displacements, strict=True):
-                member.advance(displacement, share)
+        proposal = self._advance(members, step, trace, radius, share)
         accepted, before = True, math.nan if loss is None else _number(loss)
         if options["safe_step"]:
-            losses = torch.tensor(
-                [_number(loss), _number(loss_again())], dtype=torch.float64, device="cpu"
-            )
-            before, after = self._mean(losses).tolist()
-            accepted = safeguards.is_acceptable(before, after, options["tolerance"]) and bool(
-                proposal.clamp.isfinite()
-            )
+            before, after = self._mean(_scalars([_number(loss), _number(loss_again())])).tolist()
+            accepted = safeguards.is_acceptable(before, after, options["tolerance"])
+            accepted &= bool(proposal.clamp.isfinite())
+        self._commit(members, proposal.moments, step, accepted)
+
+        backoff = safeguards.next_backoff(_scalars(options["backoff"]), _scalars(accepted) > 0)
+        if backoff < _SUSPECT <= options["backoff"]:
+            _warn_unless_repeatable(_number(loss), _number(loss_again()), options["tolerance"])
+        self.stats = stats = AtlasStats(
+            step=step,
+            phase=cascade.phase(step, options["total_steps"]),
+            loss=before,
+            lr=float(options["lr"]) * share,
+            trace=trace.item(),
+            radius=radius.item(),
+            clamp=proposal.clamp.item(),
+            rolled_back=not accepted,
+            rollbacks=options["rollbacks"] + (not accepted),
+        )
+        for group in self.param_groups:
+            group.update(step=step, trace=stats.trace, rollbacks=stats.rollbacks)
+            group["backoff"] = backoff.item()
+        return loss
+
+    def _advance(
+        self, members: list[Member], step: int, trace: Tensor, radius: Tensor, share: float
+    ) -> cascade.Proposal:
+        """Run the cascade, and show the model where it leads."""
+        options = self.param_groups[0]
         with self._full_precision():
-            for member, moments in zip(members, proposal.moments, strict=True):
+            slots, backoff = [member.slot() for member in members], _scalars(options["backoff"])
+            proposal = cascade.propose(slots, step, options["total_steps"], trace, radius, backoff)
+            for member, displacement in zip(members, proposal.displacements, strict=True):
+                member.advance(displacement, share)
+        return proposal
+
+    def _commit(
+        self, members: list[Member], proposed: list[cascade.Moments], step: int, accepted: bool
+    ) -> None:
+        options = self.param_groups[0]
+        with self._full_precision():
+            for member, moments in zip(members, proposed, strict=True):
                 if accepted and options["lookahead"] and step % options["lookahead_steps"] == 0:
                     moments["slow"] = member.look_ahead(options["lookahead_alpha"])
                 member.commit(moments if accepted else {}, moved=accepted)
-        rollbacks = options["rollbacks"] + (not accepted)
-        backoff = safeguards.next_backoff(backoff, torch.tensor(accepted, device="cpu"))
-        if backoff < _SUSPECT <= options["backoff"]:
-            _warn_unless_repeatable(_number(loss), _number(loss_again()), options["tolerance"])
-        for group in self.param_groups:
-            group.update(step=step, trace=trace.item(), backoff=backoff.item(), rollbacks=rollbacks)
-        self._counts = tuple(
-            m.move.point.counts for m in members if m.move.point.counts is not None
-        )
-        stage, lr = cascade.phase(step, options["total_steps"]), float(options["lr"]) * share
-        self.stats = AtlasStats(
-            step,
-            stage,
-            before,
-            lr,
-            trace.item(),
-            radius.item(),
-            proposal.clamp.item(),
-            not accepted,
-            rollbacks,
-        )
-        return loss
+        self._counts = tuple(m.point.counts for m in members if m.point.counts is not None)
 
-    def _climb(self, members: list["Member"]) -> None:
+    def _climb(self, members: list[Member]) -> None:
         with self._full_precision():
-            points, momenta = [m.point for m in members], [m.moments["exp_avg"] for m in members]
-            for member, x in zip(
-                members,
-                safeguards.ascent(points, momenta, self.param_groups[0]["sam_rho"]),
-                strict=True,
-            ):
+            points, momenta = [m.point for m in members], [m.moment("exp_avg") for m in members]
+            higher = safeguards.ascent(points, momenta, self.param_groups[0]["sam_rho"])
+            for member, x in zip(members, higher, strict=True):
                 member.show(member.layout.wrap(member.move.keep_padding(x)))
 
     def _probe(
-        self, closure: Closure | None, members: list["Member"], step: int
+        self, closure: Closure | None, members: list[Member], step: int
     ) -> tuple[Any, Tensor]:
         """Run the closure, and return its loss and the signed estimate of the Hessian's trace."""
         with self._full_precision():
@@ -303,9 +282,8 @@ class Atlas(ManifoldOptimizer):
     def _mean(self, values: Tensor) -> Tensor:
         """Average over the processes, so that all take the same step."""
         distributed = torch.distributed
-        if self.process_group is False or not (
-            distributed.is_available() and distributed.is_initialized()
-        ):
+        running = distributed.is_available() and distributed.is_initialized()
+        if self.process_group is False or not running:
             return values
         # NCCL takes only tensors on the device.
         values = values.to(self.param_groups[0]["params"][0].device, copy=True)
@@ -313,74 +291,8 @@ class Atlas(ManifoldOptimizer):
         return values.cpu() / distributed.get_world_size(self.process_group)
 
 
-class Member:
-    """One weight during a step. The model can be shown other values, until one is committed."""
-
-    move: Move
-
-    def __init__(self, atlas: Atlas, group: Group, weight: Weight, mask: Mask) -> None:
-        self.group, self.weight, self.mask, self._states = group, weight, mask, atlas.state
-        self._state, self.layout = atlas.state.get(weight.param, {}), weight.layout(mask)
-        self._original = weight.param.detach().clone()
-        value = weight.value(self._state)
-        self.before = self._original if value.dtype == self._original.dtype else value
-        self._shown: Tensor | None = None
-        self._fresh = {} if "exp_avg" in self._state else cascade.first_moments(self.before)
-        if group["lookahead"] and "slow" not in self._state:
-            self._fresh["slow"] = self.before.clone()
-        known = {**self._state, **self._fresh}
-        names = ("exp_avg", "exp_avg_sq", "sum_sq", "trust_ratio")
-        self.moments = {
-            name: self.layout.unwrap(known[name]) if known[name].ndim else known[name]
-            for name in names
-        }
-        self.move = Move(weight, mask, self._state, self.before, self.before)
-
-    @property
-    def point(self) -> CautiousPoint:
-        return self.move.point
-
-    def slot(self) -> cascade.Slot:
-        grad = self.layout.unwrap(self.weight.gradient())
-        return cascade.Slot(self.point, grad, self.moments, float(self.group["lr"]))
-
-    def show(self, value: Tensor | None) -> None:
-        """Put a value in the parameter, or with None its original one."""
-        if value is not None or self._shown is not None:
-            self.weight.param.detach().copy_(self._original if value is None else value)
-            self.weight.mark_checked()
-        self._shown = value
-
-    def advance(self, displacement: Tensor, share: float) -> None:
-        if lr := float(self.group["lr"]):
-            self.show(self.move.arrival(displacement, share * lr * self.group["weight_decay"]))
-
-    def look_ahead(self, alpha: float) -> Tensor:
-        """Move back towards the slow weights, and return the new ones."""
-        fast = self.layout.unwrap(self.before if self._shown is None else self._shown)
-        point = CautiousPoint(self.weight.manifold, fast, None, memory=self.move.memory)
-        slow = safeguards.look_ahead(
-            point, self.layout.unwrap({**self._state, **self._fresh}["slow"]), alpha
-        )
-        self.show(self.layout.wrap(slow := self.move.keep_padding(slow)))
-        return slow.clone()
-
-    def commit(self, moments: cascade.Moments, moved: bool) -> None:
-        """Keep the value that is shown and these moments, or else go back."""
-        if not moved:
-            self.show(None)
-        state = self._states[self.weight.param]
-        state.update(self._fresh)
-        state.update(
-            {
-                name: self.layout.wrap(value) if value.ndim else value
-                for name, value in moments.items()
-            }
-        )
-        if moved or self._fresh:
-            state.update(self.move.memory)
-        self.weight.publish(self.before if self._shown is None else self._shown, state, moved=False)
-        self._shown = None
+def _scalars(values: Any) -> Tensor:
+    return torch.tensor(values, dtype=torch.float64, device="cpu")
 
 
 def _call(closure: Closure | None, mode: AbstractContextManager) -> Any:

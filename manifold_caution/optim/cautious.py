@@ -110,7 +110,7 @@ class Cautious(ManifoldOptimizer):
         couples_rows = isinstance(self.base, torch.optim.Muon | torch.optim.Adafactor)
         if couples_rows and any(map(is_sharded, self.param_groups[index]["params"])):
             raise TypeError(
-                f"{type(self.base).__name__} does not work under FSDP2 inside Cautious, because its "
+                f"{type(self.base).__name__} does not work under FSDP2 inside Cautious: its "
                 "update mixes the shards. Use DistributedDataParallel, or an elementwise optimizer."
             )
         super()._admit(index)

@@ -230,12 +230,9 @@ def violations(module: nn.Module) -> dict[str, float]:
     report = {}
     for name, param, manifold, as_matrix in _constrained(module):
         x = layout_of(param, as_matrix, rows_apart=False).unwrap(param.detach())
-        defect = (
-            as_cautious(manifold).defect(x.to(working_dtype(x.dtype)))
-            if x.isfinite().all()
-            else None
-        )
-        report[name] = float("nan") if defect is None else float(defect.max())
+        report[name] = float("nan")
+        if x.isfinite().all():
+            report[name] = float(as_cautious(manifold).defect(x.to(working_dtype(x.dtype))).max())
     return report
 
 

@@ -32,20 +32,25 @@ def make_problem(
     if not (fused and plain and suits and preconditioner is None and block.length <= LARGEST):
         return Problem(objective, preconditioner)
     if type(geometry) is Sphere and geometry.radius is not None:
-        return FusedProblem(objective, "SPHERE", 1, int(np.prod(shape)), geometry.radius)
+        return FusedProblem(objective, Sphere, 1, int(np.prod(shape)), geometry.radius)
     if type(geometry) in (Stiefel, Grassmann) and shape[1] <= shape[0] <= LARGEST / shape[1] ** 2:
-        return FusedProblem(objective, type(geometry).__name__.upper(), shape[0], shape[1], 1.0)
+        return FusedProblem(objective, type(geometry), shape[0], shape[1], 1.0)
     return Problem(objective, preconditioner)
 
 
 class FusedProblem(Problem):
     def __init__(
-        self, objective: Differentiable, kind: str, rows: int, columns: int, radius: float
+        self, objective: Differentiable, kind: type, rows: int, columns: int, radius: float
     ) -> None:
         super().__init__(objective)
         self.kernels, self.radius, lanes = backend("solver"), radius, self.variables.lanes
         points = self.variables.blocks[0].points
-        self.shape = (getattr(self.kernels, kind), lanes[0] if lanes else 1, points, rows, columns)
+        codes: dict[type, int] = {
+            Sphere: self.kernels.SPHERE,
+            Stiefel: self.kernels.STIEFEL,
+            Grassmann: self.kernels.GRASSMANN,
+        }
+        self.shape = (codes[kind], lanes[0] if lanes else 1, points, rows, columns)
 
     def iterate(self, x: Tensor, cost: Lanes, egrad: Tensor) -> Iterate:
         return FusedIterate(self, x, cost, egrad)

@@ -40,11 +40,9 @@ class Lagrangian:
     """
 
     def __init__(self, objective: Objective, constraints: list[Constraint], x: Tensor) -> None:
-        self.objective, self.constraints, self.variables = (
-            objective,
-            constraints,
-            objective.variables,
-        )
+        self.objective = objective
+        self.constraints = constraints
+        self.variables = objective.variables
         values = [constraint.values(x) for constraint in constraints]
         for constraint, value in zip(constraints, values, strict=True):
             if not self.variables.lanes and value.isnan().any():
@@ -64,7 +62,7 @@ class Lagrangian:
         return torch.cat([constraint.values(x) for constraint in self.constraints], -1)
 
     def units(self, here: Iterate, reach: Lanes) -> Tensor:
-        """Estimate the norm of each constraint's gradient, from steps in a few random directions."""
+        """Estimate the norm of each constraint's gradient, from a few random steps."""
         values, h = self.values(here.x), reach / 100
         changes = [
             self.values(here.retract(here.random_tangent(10 + i), h)) - values for i in range(6)

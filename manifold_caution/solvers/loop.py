@@ -29,12 +29,10 @@ class Run:
         callback: Callable | None,
         bar: Any,
     ) -> None:
-        self.variables, self.method, self.maxiter, self.max_time = (
-            variables,
-            method,
-            maxiter,
-            max_time,
-        )
+        self.variables = variables
+        self.method = method
+        self.maxiter = maxiter
+        self.max_time = max_time
         self.callback, self.bar = callback, bar
         self._wants_result = callback is not None and _takes_result(callback)
         self.nit, self.nfev = full(variables.lanes, 0), full(variables.lanes, 0)
@@ -71,9 +69,8 @@ class Run:
 
         def history() -> np.recarray:
             table = np.recarray((count, *lanes), HISTORY)
-            for name, values in zip(
-                HISTORY.names or (), zip(*rows[:count], strict=True), strict=True
-            ):
+            for index, name in enumerate(HISTORY.names or ()):
+                values = [row[index] for row in rows[:count]]
                 table[name] = [np.broadcast_to(v, lanes) for v in values] if lanes else values
             return table
 
@@ -94,7 +91,14 @@ def solve(
     problem: Problem, x: Tensor, method: Method, judge: Judge, run: Run, wanted: Lanes
 ) -> tuple[Iterate, Lanes]:
     """Iterate from `x` until each `wanted` problem has a status. Return the point and statuses."""
-    objective, counted = problem.objective, problem.objective.nfev
+    counted = problem.objective.nfev
+
+    def charge(lanes: Lanes) -> None:
+        """Count the latest calls of the cost against the problems that they served."""
+        nonlocal counted
+        run.nfev = run.nfev + where(lanes, problem.objective.nfev - counted, 0)
+        counted = problem.objective.nfev
+
     best = here = problem.at(x)
     status = where(wanted, RUNNING, Status.CONVERGED)
     if not run.rows:
@@ -119,20 +123,14 @@ def solve(
                     here, undecided, stuck, spent, run.nit, scales
                 )
                 status, paused, stuck = where(undecided, verdict, status), nobody, nobody
-                run.nfev, counted = (
-                    run.nfev + undecided * (objective.nfev - counted),
-                    objective.nfev,
-                )
+                charge(undecided)
                 undecided = np.equal(status, RUNNING)
                 if not some(running):
                     continue
                 method.forget(running)
                 secant = here.since(before)
             scales.learn(secant)
-            run.nfev, counted = (
-                run.nfev + where(running, objective.nfev - counted, 0),
-                objective.nfev,
-            )
+            charge(running)
             paused = paused | (running & judge.pauses(here, running, secant.moved, scales))
             best = here.merged(best.cost + scales.noise < here.cost, best)
             run.advance(before, here, running, secant.length)
@@ -141,7 +139,7 @@ def solve(
         here = here.merged(np.equal(status, RUNNING) & (best.cost < here.cost), best)
         if not np.array_equal(run.rows[-1][1], here.grad_norm, equal_nan=True):
             run.record(here, np.nan, np.nan)
-    run.nfev = run.nfev + wanted * (objective.nfev - counted)
+    charge(wanted)
     return here, where(np.equal(status, RUNNING), run.halted or RUNNING, status)
 
 

@@ -68,13 +68,9 @@ def escape(here: Iterate, lanes: Lanes, scales: Scales, steps: int) -> tuple[Ite
         by_slopes = t * dot(here.covector + trial.covector, v) / 2
         promised = bent * t * t / 2
         # Only a real decrease counts, so a wrong estimate of the curvature does no harm.
-        seen = where(
-            abs(rise) <= scales.noise, larger(by_slopes, where(rise > 0, 0.0, -np.inf)), rise
-        )
-        real = (seen <= promised / 4) & (
-            -promised > 10 * t * (scales.gradient_noise + scales.eps * scales.stiff * scales.size)
-        )
-        pending = pending & ~real
+        seen = where((rise <= 0) & (rise >= -scales.noise), by_slopes, rise)
+        rounding = t * (scales.gradient_noise + scales.eps * scales.stiff * scales.size)
+        pending = pending & ~((seen <= promised / 4) & (-promised > 10 * rounding))
         t = where(pending, t / 4, t)
     left = left & ~pending
     return here.merged(left, trial) if some(left) else here, left
@@ -89,21 +85,18 @@ def _least_curvature(
     here: Iterate, lanes: Lanes, scales: Scales, steps: int
 ) -> tuple[Lanes, Tensor] | None:
     """Return the least curvature seen, per unit Euclidean norm, and where. None if not negative."""
+    kinked, width = here.variables.kinked, scales.difference_step(1 / 2)
 
     def mapping_change(v: Tensor) -> Tensor:
-        h = scales.difference_step(1 / 2) / larger(norm(v), 1e-3)
+        h = width / larger(norm(v), 1e-3)
         return scaled(1 / h, here.along(v, h).covector - here.covector)
 
     # There is no Hessian at a kink, but the gradient mapping's derivative plays its part.
-    hessian = (
-        mapping_change
-        if here.variables.kinked
-        else here.hessian(scales.difference_step(1 / 2), autograd=False)
-    )
+    hessian = mapping_change if kinked else here.hessian(width, autograd=False)
     unit = where(scales.stiff > 0, scales.stiff, np.float64(1))
 
     def operator(v: Tensor) -> Tensor:
-        image = scaled(1 / unit, hessian(v if here.variables.kinked else here.project(v)))
+        image = scaled(1 / unit, hessian(v if kinked else here.project(v)))
         return pick(lanes, image, torch.zeros_like(image)) if some(~lanes) else image
 
     lanczos = Lanczos(operator, here.random_tangent(seed=2))
@@ -112,9 +105,10 @@ def _least_curvature(
         lanczos.extend(min(40, steps - len(lanczos)))
         shifted = lanczos.projected()
         shifted.diagonal(dim1=-2, dim2=-1).add_(_resolution(scales) * here.variables.ambient_metric)
-        if torch.linalg.cholesky_ex(shifted).info.any() and not here.variables.lanes:
+        indefinite = torch.linalg.cholesky_ex(shifted).info.any()
+        if indefinite and not here.variables.lanes:
             break
-    if not torch.linalg.cholesky_ex(shifted).info.any():
+    if not indefinite:
         return None
     value, vector, _ = lanczos.ritz(0)
-    return to_host(value) * unit, vector if here.variables.kinked else here.project(vector)
+    return to_host(value) * unit, vector if kinked else here.project(vector)

@@ -168,10 +168,8 @@ def for_user(variables: Variables, values: Lanes) -> Any:
 
 
 def _span(values: Any, spec: str) -> str:
-    low, high = (
-        np.fmin.reduce(np.asarray(values).ravel()),
-        np.fmax.reduce(np.asarray(values).ravel()),
-    )
+    low = np.fmin.reduce(np.asarray(values).ravel())
+    high = np.fmax.reduce(np.asarray(values).ravel())
     return f"{low:{spec}}" if not low < high else f"{low:{spec}} to {high:{spec}}"
 
 

@@ -56,10 +56,8 @@ class Scales:
         self._peak_cost = larger(abs(here.cost), self._peak_cost)
         # A cost near zero can be a difference of large terms. Its curvature betrays them, but
         # overstates them far from the origin, so it is trusted only as far as past costs agree.
-        terms, hidden = (
-            abs(here.cost) + egrad_norm * here.x_norm,
-            self.stiff * self.size * self.size,
-        )
+        terms = abs(here.cost) + egrad_norm * here.x_norm
+        hidden = self.stiff * self.size * self.size
         self.noise = 4 * self.eps * (terms + smaller(hidden, 16 * self._peak_cost))
         self.worst_noise = 4 * self.eps * (terms + hidden)
         self.gradient_noise = self.eps * egrad_norm

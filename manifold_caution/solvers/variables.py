@@ -21,11 +21,9 @@ class Block:
         self, name: str, value: Tensor, manifold: CautiousManifold, batch_dims: int, start: int
     ) -> None:
         self.name, self.manifold = name, manifold
-        self.shape, self.dtype, self.is_complex = (
-            tuple(value.shape),
-            value.dtype,
-            value.is_complex(),
-        )
+        self.shape = tuple(value.shape)
+        self.dtype = value.dtype
+        self.is_complex = value.is_complex()
         self.length = value.shape[batch_dims:].numel() * (1 + self.is_complex)
         self.span = slice(start, start + self.length)
         self.points = value.shape[batch_dims : value.ndim - manifold.ndim].numel()
@@ -58,10 +56,11 @@ class Variables:
         self.kinked = any(block.manifold.kinked for block in self.blocks)
         self.ambient_metric = all(block.manifold.ambient_metric for block in self.blocks)
         self._single = not isinstance(self._template, dict | tuple | list)
-        self._real_only = (
+        # One real variable, the usual case, takes shortcuts. This is its shape.
+        self._sole_shape = (
             self.blocks[0].shape if self._single and not tensors[0].is_complex() else None
         )
-        self._flat_already = self._real_only == (*self.lanes, self.length)
+        self._flat_already = self._sole_shape == (*self.lanes, self.length)
         self.given = self.flatten(tensors)
         """The starting point as it was given, which may be off the manifold."""
 
@@ -98,8 +97,8 @@ class Variables:
 
     def split(self, flat: Tensor) -> list[Tensor]:
         """Return each variable's part of a flat vector, in its shape."""
-        if self._real_only is not None:
-            return [flat if self._flat_already else flat.view(self._real_only)]
+        if self._sole_shape is not None:
+            return [flat if self._flat_already else flat.view(self._sole_shape)]
         parts = []
         for block in self.blocks:
             part = flat[..., block.span]
@@ -110,7 +109,7 @@ class Variables:
 
     def join(self, parts: list[Tensor]) -> Tensor:
         """The inverse of `split`."""
-        if self._real_only is not None and parts[0].ndim > self.batch_dims:
+        if self._sole_shape is not None and parts[0].ndim > self.batch_dims:
             return parts[0].flatten(self.batch_dims).contiguous()
         return torch.cat([real_view(part).reshape(*self.lanes, -1) for part in parts], -1)
 
@@ -133,8 +132,8 @@ class Variables:
 
     def to_user(self, flat: Tensor) -> Any:
         """Return a copy in the user's own form, which their functions are free to overwrite."""
-        if self.numpy and self._real_only is not None:
-            return flat.numpy().reshape(self._real_only).copy()
+        if self.numpy and self._sole_shape is not None:
+            return flat.numpy().reshape(self._sole_shape).copy()
         leaves = self.leaves(flat)
         return self.nest([leaf.numpy() for leaf in leaves] if self.numpy else leaves)
 
@@ -146,7 +145,11 @@ class Variables:
 
     def from_user(self, value: Any, name: str) -> Tensor:
         """Flatten a vector that one of the user's functions has returned."""
-        if type(value) is np.ndarray and value.shape == self._real_only and value.dtype.char == "d":
+        if (
+            type(value) is np.ndarray
+            and value.shape == self._sole_shape
+            and value.dtype.char == "d"
+        ):
             flat = torch.from_numpy(np.array(value, np.float64, order="C").reshape(*self.lanes, -1))
             return flat if self.numpy and self.dtype == torch.float64 else flat.to(self.given)
         parts = []
@@ -167,10 +170,12 @@ class Variables:
 
     def each(self, function: Callable[..., Tensor], owners: list[Any], *flats: Tensor) -> Tensor:
         """Call `function(owner, *parts)` for each variable, and join the results."""
-        if self._real_only is not None:
+        if self._sole_shape is not None:
             if self._flat_already:
                 return function(owners[0], *flats)
-            return self.join([function(owners[0], *[flat.view(self._real_only) for flat in flats])])
+            return self.join(
+                [function(owners[0], *[flat.view(self._sole_shape) for flat in flats])]
+            )
         return self.join(
             [function(*row) for row in zip(owners, *map(self.split, flats), strict=True)]
         )

@@ -76,10 +76,8 @@ def test_theorem_2_fails_for_the_ambient_mask():
 @pytest.mark.parametrize("rows", [3, 5])
 def test_no_step_climbs_at_tied_singular_values(mask, values, rows):
     m = mc.CautiousManifold(mc.SpectralSphere(), mask)
-    left, right = (
-        mc.Stiefel().random(1000, rows, 3, dtype=F64),
-        mc.Stiefel().random(1000, 3, 3, dtype=F64),
-    )
+    left = mc.Stiefel().random(1000, rows, 3, dtype=F64)
+    right = mc.Stiefel().random(1000, 3, 3, dtype=F64)
     x, (u, g) = left * tensor(*values) @ right, torch.randn(2, 1000, rows, 3, dtype=F64)
     change = (g * (m.step(x, u, g, 1e-7) - x)).sum((1, 2)) / 1e-7
     assert change.max() < 1e-5

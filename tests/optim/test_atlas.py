@@ -70,10 +70,8 @@ def transcription(thetas, gradients, trace, lr, decay, total):
 @pytest.mark.parametrize(("curvature", "pull"), [(0.004, 1), (3, 30)])
 def test_each_phase_follows_the_formulas_step_by_step(curvature, pull):
     rng = np.random.default_rng(0)
-    starts, pulls = (
-        [rng.normal(size=n) for n in (7, 3, 1)],
-        [pull * rng.normal(size=n) for n in (7, 3, 1)],
-    )
+    starts = [rng.normal(size=n) for n in (7, 3, 1)]
+    pulls = [pull * rng.normal(size=n) for n in (7, 3, 1)]
     params = [nn.Parameter(torch.tensor(start)) for start in starts]
     opt = mc.Atlas(params, 0.1, 40, 0.02, mask=None, safe_step=False)
 
@@ -186,18 +184,10 @@ def test_a_linear_cost_on_the_sphere_reaches_its_minimum(c):
 
 @pytest.mark.parametrize("name", ALL)
 def test_it_works_on_every_manifold(name):
-    case = ALL[name]
-    m, target = mc.CautiousManifold(case.manifold), case.point()
-    x = geoopt.ManifoldParameter(
-        m.retr(target, 0.1 * m.proju(target, torch.randn_like(target))), case.manifold
-    )
-    view = (
-        (lambda a: a @ a.mH if len(a) > len(a.T) else a.mH @ a)
-        if "grass" in name
-        else (lambda a: a)
-    )
+    case, target = ALL[name], ALL[name].point()
+    x = geoopt.ManifoldParameter(case.near(target, 0.1), case.manifold)
     stats = run(
-        mc.Atlas([x], total_steps=120), lambda: (view(x) - view(target)).abs().square().sum(), 120
+        mc.Atlas([x], total_steps=120), lambda: case.gap(x, target).abs().square().sum(), 120
     )
     assert stats[-1].loss < 1e-3 * stats[0].loss
 
@@ -225,12 +215,10 @@ def test_a_bad_step_is_undone_exactly_and_training_goes_on(spike, at, dtype):
         return (model(x).float() - x[:, :1].tanh()).square().mean()
 
     first = run(opt, cost, at - 1)[0]
-    before, rollbacks, rate, calls = (
-        snapshot(model, opt),
-        opt.stats.rollbacks,
-        opt.stats.lr,
-        iter([0, spike]),
-    )
+    before = snapshot(model, opt)
+    rollbacks = opt.stats.rollbacks
+    rate = opt.stats.lr
+    calls = iter([0, spike])
     run(opt, lambda: cost() + next(calls), 1)
     assert_identical(snapshot(model, opt), before)
     assert (opt.stats.step, opt.stats.rolled_back, opt.stats.rollbacks) == (at, True, rollbacks + 1)
@@ -273,11 +261,9 @@ def test_batch_norm_counts_each_batch_once(sam, compiled):
 
 
 def test_the_second_pass_sees_the_same_dropout_and_disturbs_nothing():
-    model, other, masks = (
-        nn.Sequential(nn.Linear(4, 50), nn.Dropout()),
-        nn.Parameter(torch.ones(())),
-        [],
-    )
+    model = nn.Sequential(nn.Linear(4, 50), nn.Dropout())
+    other = nn.Parameter(torch.ones(()))
+    masks = []
     opt = mc.Atlas(model.parameters(), total_steps=20)
 
     def closure():

@@ -82,28 +82,16 @@ def test_every_optimizer_finds_the_nearest_point(base, manifold):
 
 @pytest.mark.parametrize("name", ALL)
 @pytest.mark.parametrize(
-    "fused",
+    "make",
     [lambda p: mc.Cautious(optim.Adam(p, lr=0.02)), lambda p: mc.AdamW(p, 0.02, weight_decay=0)],
 )
-def test_adam_works_on_every_manifold_beside_a_plain_parameter(name, fused):
-    case = ALL[name]
-    m, target, bias = mc.CautiousManifold(case.manifold), case.point(), nn.Parameter(torch.ones(2))
-    x = geoopt.ManifoldParameter(
-        m.retr(target, 0.1 * m.proju(target, torch.randn_like(target))), case.manifold
-    )
-    view = (
-        (lambda a: a @ a.mH if len(a) > len(a.T) else a.mH @ a)
-        if "grass" in name
-        else (lambda a: a)
-    )
-    opt = fused([x, bias])
-    descend(
-        opt,
-        lambda: (view(x) - view(target)).abs().square().sum() + bias.square().sum(),
-        200,
-        optim.lr_scheduler.CosineAnnealingLR(opt, 200),
-    )
-    assert_close(view(x.detach()), view(target), rtol=0, atol=2e-3)
+def test_adam_works_on_every_manifold_beside_a_plain_parameter(name, make):
+    case, target, bias = ALL[name], ALL[name].point(), nn.Parameter(torch.ones(2))
+    x = geoopt.ManifoldParameter(case.near(target, 0.1), case.manifold)
+    opt = make([x, bias])
+    schedule = optim.lr_scheduler.CosineAnnealingLR(opt, 200)
+    descend(opt, lambda: case.gap(x, target).abs().square().sum() + bias @ bias, 200, schedule)
+    assert case.gap(x, target).abs().max() < 2e-3
     assert bias.abs().max() < 0.1
 
 
@@ -163,7 +151,7 @@ def test_decoupled_decay_is_outside_the_mask_and_coupled_decay_inside():
 
 def test_an_optimizer_from_outside_torch_must_say_how_it_decays():
     lion, p = timm_optimizer("lion").Lion, nn.Parameter(torch.ones(2))
-    with pytest.raises(ValueError, match="Lion has a weight decay.*decoupled_weight_decay=True"):
+    with pytest.raises(ValueError, match=r"Lion has a weight decay.*decoupled_weight_decay=True"):
         mc.Cautious(lion([p], weight_decay=0.5))
     p.grad = torch.tensor([0.0, -1])
     mc.Cautious(lion([p], lr=0.1, weight_decay=0.5), decoupled_weight_decay=True).step()

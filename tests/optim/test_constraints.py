@@ -77,7 +77,9 @@ def test_a_bare_optimizer_is_told_to_be_wrapped(bare):
 def test_a_tensor_replaced_after_the_optimizer_was_built_is_an_error():
     model = network()
     opt = mc.AdamW(model.parameters())
-    with pytest.raises(RuntimeError, match="was replaced in its module.*Build the optimizer after"):
+    with pytest.raises(
+        RuntimeError, match=r"was replaced in its module.*Build the optimizer after"
+    ):
         train(assigned(model), opt, [0])
 
 

@@ -73,10 +73,8 @@ def test_a_resumed_run_is_bit_equal(make, dtype):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_stored_checkpoints_load_whole_and_carry_on(name):
     """These files were saved by a release. Never write them again: migrate on loading."""
-    stored, model = (
-        torch.load(CHECKPOINTS / f"{name}.pt", weights_only=True),
-        network(torch.float64, 1),
-    )
+    stored = torch.load(CHECKPOINTS / f"{name}.pt", weights_only=True)
+    model = network(torch.float64, 1)
     opt = OPTIMIZERS[name](model.parameters())
     opt.param_groups[0]["lr"] = 123.0
     model.load_state_dict(stored["model"])

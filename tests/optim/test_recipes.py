@@ -63,11 +63,9 @@ def test_adamp_resumes_from_timms_checkpoint(caution):
 @both_paths
 def test_the_ambient_mask_is_the_papers_c_adamp(fused):
     p = nn.Parameter(torch.randn(1, 40, dtype=F64))
-    opt, sphere, moments = (
-        mc.AdamP([p], lr=0.1, mask="ambient", fused=fused),
-        mc.Sphere(None),
-        [0, 0],
-    )
+    opt = mc.AdamP([p], lr=0.1, mask="ambient", fused=fused)
+    sphere = mc.Sphere(None)
+    moments = [0, 0]
     for step in (1, 2, 3):
         x = p.detach().clone()
         g = p.grad = sphere.proju(x, torch.randn_like(x))

@@ -9,9 +9,8 @@ from torch.testing import assert_close
 
 import manifold_caution as mc
 from benchmarks.problems import quadratic
-from tests.zoo import F64, tensor
+from tests.zoo import F64, METHODS, tensor
 
-METHODS = ["gradient-descent", "momentum", "cg", "bb", "lbfgs", "trust-regions"]
 D = torch.arange(1.0, 21, dtype=F64)
 AXES = torch.eye(20, dtype=F64)
 
@@ -241,10 +240,8 @@ def test_rosenbrock_in_any_units(unit, x0):
 @pytest.mark.parametrize("cost", [lambda x: -x.sum(), lambda x: -x @ x, lambda x: -x.exp().sum()])
 @pytest.mark.parametrize("dtype", [F64, torch.float32])
 def test_an_unbounded_cost_is_no_success(cost, dtype):
-    x0, manifolds = (
-        (start().to(dtype), torch.ones(3, dtype=dtype)),
-        (mc.Sphere(), geoopt.Euclidean()),
-    )
+    x0 = (start().to(dtype), torch.ones(3, dtype=dtype))
+    manifolds = (mc.Sphere(), geoopt.Euclidean())
     assert not mc.minimize(
         lambda z: rayleigh(z[0]) + cost(z[1]), x0, manifolds, maxiter=500
     ).success

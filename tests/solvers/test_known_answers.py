@@ -9,9 +9,8 @@ from torch.testing import assert_close
 
 import manifold_caution as mc
 from benchmarks.problems import max_cut, quadratic, thomson
-from tests.zoo import ALL, F64, slope
+from tests.zoo import ALL, F64, METHODS, slope
 
-METHODS = ["gradient-descent", "momentum", "cg", "bb", "lbfgs", "trust-regions"]
 every_method = pytest.mark.parametrize("method", METHODS)
 
 
@@ -114,22 +113,14 @@ def test_fiedler_values_on_a_sphere_in_a_subspace(name, value, data):
 @pytest.mark.parametrize("name", ALL)
 @pytest.mark.parametrize("method", [None, "momentum", "trust-regions"])
 def test_a_point_of_every_manifold_is_recovered(name, method):
-    case = ALL[name]
-    m, target = mc.CautiousManifold(case.manifold), case.point()
-    x0 = m.retr(target, 0.2 * m.proju(target, torch.randn_like(target)))
-    view = (
-        (lambda a: a @ a.mH if len(a) > len(a.T) else a.mH @ a)
-        if "grass" in name
-        else (lambda a: a)
-    )
-    r = mc.minimize(
-        lambda x: slope(view(x) - view(target), view(x) - view(target)),
-        x0,
-        case.manifold,
-        method=method,
-    )
+    case, target = ALL[name], ALL[name].point()
+
+    def cost(x):
+        return slope(case.gap(x, target), case.gap(x, target))
+
+    r = mc.minimize(cost, case.near(target, 0.2), case.manifold, method=method)
     assert r.success
-    assert_close(view(r.x), view(target), rtol=0, atol=1e-6)
+    assert case.gap(r.x, target).abs().max() < 1e-6
 
 
 @pytest.mark.parametrize("method", ["cg", "bb", "lbfgs", "trust-regions"])

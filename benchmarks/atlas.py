@@ -76,7 +76,7 @@ def cost(task: Any, steps: int = 1000, block: int = 50) -> None:
         [name, f"{1e3 * t / steps:.1f}", f"{t / seconds['AdamW']:.2f}×"]
         for name, t in seconds.items()
     )
-    table(["optimizer", "ms for a training step", "time / AdamW's"], rows)
+    table(["optimizer", f"ms for a step on {task.batch_size} digits", "time / AdamW's"], rows)
     print(
         f"\nResident MB: {memory[1]:.0f} after {2 * block} steps, {memory[-1]:.0f} after {steps}."
     )
@@ -92,6 +92,8 @@ def main() -> None:
     machine()
     if options.cost:
         cost(task)
+        task.batch_size = 256
+        cost(task, steps=200, block=20)
     else:
         sweep(task, options.seeds, options.plot)
 

@@ -146,6 +146,8 @@ class Shakespeare(Task):
 class Mnist(Task):
     """Three BatchNorm convolutions; 400 steps of 64 from 3000 digits. Other splits have 1000."""
 
+    batch_size = 64
+
     def __init__(self, data: Path, size: int, device: str) -> None:
         rows = np.random.default_rng(0).permutation(
             np.loadtxt(data / "images" / "mnist_5k.csv.gz", delimiter=",")
@@ -170,5 +172,5 @@ class Mnist(Task):
 
     def batch(self) -> Batch:
         x, y = self.splits["train"]
-        rows = torch.randint(len(x), (64,))
+        rows = torch.randint(len(x), (self.batch_size,))
         return x[rows], y[rows]

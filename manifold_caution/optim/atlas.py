@@ -76,7 +76,7 @@ class Atlas(ManifoldOptimizer):
     def __init__(
         self,
         params: Any,
-        lr: float = 0.03,
+        lr: float = 0.01,
         total_steps: int | None = None,
         weight_decay: float = 0.0,
         *,

@@ -229,7 +229,7 @@ def test_a_bad_step_is_undone_exactly_and_training_goes_on(spike, at, dtype):
 
 def test_a_batch_with_a_nan_leaves_no_trace_even_on_a_probe_step():
     p = nn.Parameter(torch.ones(3))
-    opt = mc.Atlas([p], total_steps=200, probe_every=2)
+    opt = mc.Atlas([p], 0.03, total_steps=200, probe_every=2)
     run(opt, lambda: p @ p, 2)
     before = p.detach().clone()
     (stats,) = run(opt, lambda: p @ p * math.nan, 1)
@@ -363,7 +363,7 @@ def test_a_step_without_a_closure_must_be_asked_for():
         mc.Atlas([p], total_steps=9).step()
     opt = mc.Atlas([p], total_steps=9, probe_every=None, safe_step=False)
     opt.step()
-    assert p.tolist() == pytest.approx([0.97, 0.97])
+    assert p.tolist() == pytest.approx([0.99, 0.99])
     assert opt.stats.radius == math.inf
 
 

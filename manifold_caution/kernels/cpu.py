@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..caution.masks import MAX_ALPHA
-from .jit import inlined, jit
+from .jit import inlined, jit, uncounted
 from .plan import (
     ADAM,
     AMBIENT,
@@ -161,7 +161,7 @@ def _is_orthogonal(sums: Array, length: int, plan: Plan) -> bool:
     return abs(sums[XG]) / norms < plan.delta / math.sqrt(length)
 
 
-@jit
+@uncounted
 def _run(
     thread: int, threads: int, stages: int, work: Work, alpha: float, rule: Rule, plan: Plan
 ) -> None:

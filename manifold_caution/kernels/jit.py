@@ -7,3 +7,5 @@ _OPTIONS = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy", "cache"
 
 jit = numba.njit(**_OPTIONS)
 inlined = numba.njit(inline="always", **_OPTIONS)
+# For a function that allocates nothing. Threads would contend for each slice's reference count.
+uncounted = numba.njit(_nrt=False, **_OPTIONS)

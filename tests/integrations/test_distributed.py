@@ -26,6 +26,10 @@ VARIANTS = OPTIMIZERS | {
     "AdamP, householder": lambda p: mc.AdamP(p, 1e-2, mask="householder"),
     "AdamW, vector": lambda p: mc.AdamW(p, 1e-2, mask="vector"),
     "Cautious(SGD)": wrapped(torch.optim.SGD, lr=1e-2, momentum=0.9, weight_decay=0.1),
+    "Cautious(RMSprop)": wrapped(torch.optim.RMSprop, lr=1e-3),
+    "Cautious(Adagrad)": wrapped(torch.optim.Adagrad),
+    "Cautious(NAdam)": wrapped(torch.optim.NAdam),
+    "Cautious(RAdam)": wrapped(torch.optim.RAdam),
     "Atlas, rolling back": lambda p: mc.Atlas(p, 0.5, 20, probe_every=2, sam=True),
 }
 SHARDED = [name for name in VARIANTS if not name.startswith("Atlas")]

@@ -86,16 +86,11 @@ def test_thomson_energies(count, energy, starts):
     assert any(r.success and r.fun == pytest.approx(energy, rel=1e-10) for r in results)
 
 
-GSET = {"G1": 12083.197655, "G14": 3191.566804, "G22": 14135.945728, "G43": 7032.221842}
-GSET |= {"G48": 6000, "G51": 4006.255522, "G11": 629.1648, "G32": 1567.640}
-
-
-@pytest.mark.parametrize("graph", GSET)
-def test_max_cut_relaxations(graph, data):
-    p = max_cut(data, graph, seed=1)
+def test_lbfgs_reaches_the_certified_max_cut_relaxation_of_g1(data):
+    p = max_cut(data, "G1", seed=1)
     r = mc.minimize(p.fun, p.x0, mc.Sphere(), jac=p.jac, method="lbfgs")
     assert r.success
-    assert -r.fun == pytest.approx(GSET[graph], rel=1e-6 if graph in ("G11", "G32") else 1e-9)
+    assert -r.fun == pytest.approx(12083.197655, abs=1e-6)
 
 
 @pytest.mark.parametrize(

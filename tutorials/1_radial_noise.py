@@ -2,7 +2,7 @@
 # # Theorem 1: radial noise flips the ambient mask, and leaves the tangent one alone
 #
 # A cautious optimizer keeps a coordinate of its update `u` only if the gradient `g` has the same
-# sign there. On a sphere, the part of `u` along the point `w` moves nothing, since the retraction
+# sign there. On a sphere, the part of `u` along the point `w` moves nothing, since the projection
 # removes it. But it does change the signs of `u`'s coordinates, and so it can decide the mask.
 #
 # We add δ·w to one update, for δ from −3 to 3, and watch where each mask sends the step.

@@ -1,7 +1,7 @@
 # %% [markdown]
 # # Constrained problems
 #
-# `minimize` takes a cost, a start and a manifold. Each answer below is checked another way.
+# `minimize` takes a cost, a start and a manifold. Most answers below are checked another way.
 #
 # ## PCA, and non-negative PCA
 #
@@ -101,6 +101,7 @@ assert mc.check_retraction(torch.randn(3), Torus()).ok
 lowest = mc.minimize(lambda x: x[0] + x[2], torch.randn(3), Torus())
 assert abs(lowest.fun + 1 + 0.4 * 2**0.5) < 1e-12
 ring = mc.minimize(lambda x: (1 / torch.pdist(x)).sum(), torch.randn(150, 3), Torus(), tol=1e-3)
+assert ring.success
 
 # %%
 figure = plt.figure(figsize=(12, 3), layout="constrained")

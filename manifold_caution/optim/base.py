@@ -18,6 +18,7 @@ from .weight import Weight
 Group = dict[str, Any]
 Closure = Callable[[], Any]
 
+_OWN_DTYPE = ("mu_product", "eta", "mu")  # scalars of NAdam and ASGD
 _A_FUNCTION = "function"  # stands for a callable mask in a state dict, which holds no objects
 
 
@@ -159,11 +160,13 @@ class ManifoldOptimizer(torch.optim.Optimizer):
                 states[param] = state_dict["state"].get(key, {})
                 self._check_state(states[param], param)
         self._unpack_state({**state_dict, "param_groups": groups})
-        # torch has just rounded the state of half-precision parameters to their dtype.
+        # torch has just cast all state to its parameter's dtype, which a resumed run would feel.
         for param, state in states.items():
-            dtype = working_dtype(param.dtype)
-            for key, value in state.items() if dtype != param.dtype else ():
-                if key != "step" and isinstance(value, Tensor) and value.is_floating_point():
+            for key, value in state.items():
+                if key == "step" or not isinstance(value, Tensor) or not value.is_floating_point():
+                    continue
+                dtype = working_dtype(value.dtype if key in _OWN_DTYPE else param.dtype)
+                if param.is_floating_point() and dtype != param.dtype:
                     self.state[param][key] = value.to(param.device, dtype, copy=True)
 
     def _merge_options(self, saved: Group, current: Group) -> Group:

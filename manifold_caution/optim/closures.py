@@ -3,13 +3,14 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.modules.module import _global_forward_pre_hooks
 from torch.overrides import TorchFunctionMode
 
 _GRAD: Any = Tensor.grad
@@ -108,24 +109,31 @@ def _refuse_marked(nodes: list[Any]) -> None:
             nodes += [following for following, _ in node.next_functions]
 
 
+_SAVED: ContextVar[dict[nn.Module, dict[str, tuple[Tensor, Tensor]]]] = ContextVar("buffers")
+
+
+def _save_buffers(module: nn.Module, _: Any) -> None:
+    if torch.compiler.is_compiling() or (saved := _SAVED.get(None)) is None or module in saved:
+        return
+    for inner in module.modules():
+        if inner not in saved:
+            saved[inner] = {k: (b, b.clone()) for k, b in inner._buffers.items() if b is not None}
+
+
 @contextmanager
 def buffers_restored() -> Iterator[None]:
     """Undo what the modules that run meanwhile do to their buffers."""
-    saved: dict[nn.Module, dict[str, tuple[Tensor, Tensor]]] = {}
-
-    def save(module: nn.Module, _: Any) -> None:
-        if not torch.compiler.is_compiling() and module not in saved:
-            for inner in module.modules():
-                if inner not in saved:
-                    saved[inner] = {
-                        k: (b, b.clone()) for k, b in inner._buffers.items() if b is not None
-                    }
-
+    token = _SAVED.set({})
+    # A registered hook gets a new key each time, for which a compiled model would compile again.
+    _global_forward_pre_hooks[-1] = _save_buffers
     try:
-        with register_module_forward_pre_hook(save), warnings.catch_warnings():
+        with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global")
             yield
     finally:
+        _global_forward_pre_hooks.pop(-1, None)
+        saved = _SAVED.get()
+        _SAVED.reset(token)
         for module, buffers in saved.items():
             for name, (buffer, value) in buffers.items():
                 module._buffers[name] = buffer

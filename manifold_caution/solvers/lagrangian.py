@@ -116,8 +116,9 @@ def solve_constrained(
     """Minimize the Lagrangian, update its multipliers, and repeat until they settle."""
     variables, lagrangian = objective.variables, Lagrangian(objective, constraints, x)
     run.shown_cost, here = lagrangian.plain_cost, Problem(objective).at(x)
-    reach = Scales(here).detail
-    softest = penalty = 10 * _cost_strength(here, reach) / reach
+    scales = Scales(here)
+    reach = scales.detail
+    softest = penalty = _first_penalty(here, reach)
     units, terms = lagrangian.units(here, reach), None
     status, last_error = full(variables.lanes, int(RUNNING)), full(variables.lanes, np.inf)
     going = np.equal(status, RUNNING)
@@ -126,20 +127,26 @@ def solve_constrained(
             weights = scaled(penalty, units.reciprocal()) / units
             lagrangian.weights = pick(going, weights, lagrangian.weights)
             here, outcome = descend(lagrangian, here.x, going, softest)
-            terms, scales = lagrangian.terms(lagrangian.values(here.x)), Scales(here)
+            terms = lagrangian.terms(lagrangian.values(here.x))
+            scales.locate(here)
+            # A start close to zero misjudges the variables' size, and so the penalty.
+            if some(grew := going & (scales.detail > 100 * reach)):
+                reach = where(grew, scales.detail, reach)
+                fresh = _first_penalty(Problem(objective).at(here.x), reach)
+                softest, penalty = where(grew, fresh, softest), where(grew, fresh, penalty)
             units = lagrangian.units(here, scales.detail)
             error = _largest(terms.errors / units)
             feasible = error <= larger(DISTANCE / 10 * scales.detail, 30 * scales.eps * scales.size)
             converged = np.equal(outcome, Status.CONVERGED)
             # An inner solve that stalls has still come closer, and the next may succeed.
-            goes_on = where(converged, ~feasible, np.equal(outcome, Status.STALLED))
+            goes_on = where(converged, ~feasible | grew, np.equal(outcome, Status.STALLED))
             hopeless = (penalty > STIFFEST * softest) | (index == ROUNDS - 1)
             ended = where(goes_on & ~feasible, Status.INFEASIBLE, outcome)
             status = where(going & (~goes_on | hopeless), ended, status)
             going = np.equal(status, RUNNING)
             if run.halted is not None or not some(going):
                 break
-            lagrangian.multipliers = pick(going, terms.multipliers, lagrangian.multipliers)
+            lagrangian.multipliers = pick(going & ~grew, terms.multipliers, lagrangian.multipliers)
             penalty, last_error = where(going & (error > last_error / 10), 5, 1) * penalty, error
     except KeyboardInterrupt:
         if terms is None:
@@ -156,10 +163,10 @@ def solve_constrained(
     return result
 
 
-def _cost_strength(here: Iterate, reach: Lanes) -> Lanes:
-    """Return a typical norm of the gradient, which is not zero at a stationary start."""
+def _first_penalty(here: Iterate, reach: Lanes) -> Lanes:
+    """Return a penalty that outweighs the cost's gradient, here or nearby, within the `reach`."""
     strength = larger(here.along(here.random_tangent(seed=3), reach / 4).grad_norm, here.grad_norm)
-    return where(strength > 0, strength, 1.0)
+    return 10 * where(strength > 0, strength, 1.0) / reach
 
 
 def _largest(values: Tensor) -> Lanes:

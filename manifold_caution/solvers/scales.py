@@ -1,4 +1,4 @@
-"""What a run has learnt about its problem's scale. No test in the solvers uses an absolute one."""
+"""What a run has learnt about its problem's scale."""
 
 import numpy as np
 

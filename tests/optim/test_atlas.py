@@ -460,3 +460,12 @@ def test_a_closure_may_edit_gradients_but_must_be_repeatable():
     with pytest.warns(UserWarning, match="for the same weights"):
         [opt.step(closure) for _ in range(100)]
     assert p[0] == 1 > p[1]
+
+
+def test_a_compiled_model_is_compiled_once_for_each_of_the_two_passes():
+    torch.compiler.reset()
+    model, graphs = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Dropout()), []
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    x = torch.randn(8, 4)
+    run(mc.Atlas(model.parameters(), total_steps=30), lambda: compiled(x).square().mean(), 13)
+    assert len(graphs) == 2

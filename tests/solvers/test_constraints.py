@@ -1,5 +1,6 @@
 import itertools
 
+import geoopt
 import numpy as np
 import pytest
 import scipy.sparse
@@ -123,3 +124,22 @@ def test_a_penalty_does_not_loosen_the_tolerance_at_a_kink():
     )
     assert r.success
     assert r.grad_norm < 1e-4
+
+
+@pytest.mark.parametrize("cost", [lambda x: x.sum(), lambda x: (x + tensor(1, 0.3)).square().sum()])
+def test_an_optimum_at_the_origin_is_feasible(cost):
+    r = mc.minimize(cost, tensor(1, 2), geoopt.Euclidean(), constraints=NON_NEGATIVE)
+    assert r.success
+    assert r.x.abs().max() < 1e-8
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"), [(F64, 1e-14), (F64, 0), (torch.float32, 1e-8), (torch.float32, 1e-6)]
+)
+def test_a_tiny_start_does_not_set_the_penalty_for_good(dtype, size):
+    d, c = tensor(1, 10, 100, dtype=dtype), tensor(1, 2, 3, dtype=dtype)
+    rule = {"type": "eq", "fun": lambda x: x.sum() - 1}
+    r = mc.minimize(lambda x: d @ (x - c) ** 2, size * c, geoopt.Euclidean(), constraints=rule)
+    assert r.success
+    assert_close(r.x, c - 5 / d / (1 / d).sum(), rtol=0, atol=1e-4)
+    assert r.multipliers[0].item() == pytest.approx(-10 / 1.11, rel=1e-3)

@@ -25,10 +25,10 @@ docs: .venv/extras
 # The tests use timm's optimizer modules alone, which need none of its dependencies.
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
+	$(BIN)/pip install --quiet --editable ".[dev]"
 	$(BIN)/pip install --quiet --no-deps timm==1.0.32
 	touch $@
 
 .venv/extras: .venv/ready
-	$(BIN)/pip install --quiet --no-compile --editable ".[dev,integrations,docs]"
+	$(BIN)/pip install --quiet --editable ".[dev,integrations,docs]"
 	touch $@

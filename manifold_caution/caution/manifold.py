@@ -103,10 +103,14 @@ class CautiousManifold(Manifold):
         return frame_maker(self.geometry) is not None
 
     @property
+    def is_plugged(self) -> bool:
+        """Whether a function of the user's replaces the projection or the retraction."""
+        return self.projection is not None or callable(self.retraction)
+
+    @property
     def is_flat(self) -> bool:
         """Whether this is plain Euclidean space, with nothing plugged in but a mask."""
-        plugged = self.projection is not None or callable(self.retraction)
-        return isinstance(self.geometry, Euclidean) and not plugged
+        return isinstance(self.geometry, Euclidean) and not self.is_plugged
 
     def resolve_mask(self, fallback: Mask) -> Mask:
         """Return the mask to use, given the one that an optimizer or solver asks for."""

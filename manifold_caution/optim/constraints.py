@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..caution import CautiousManifold, as_cautious
-from ..manifolds.linalg import working_dtype
+from ..manifolds.linalg import all_finite, working_dtype
 from .layout import layout_of
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -181,7 +181,7 @@ def _move_onto(manifold: CautiousManifold, param: Tensor, name: str, padding: in
     manifold.check_form(x, name)
     if x.is_meta or not x.numel():
         return
-    if not x.isfinite().all():
+    if not all_finite(x):
         raise ValueError(f"{name} has NaN or infinite entries. Initialise it, then constrain it.")
     if manifold.defect(x).max() <= max(
         8 * torch.finfo(x.dtype).eps, torch.finfo(param.dtype).eps / 2
@@ -231,7 +231,7 @@ def violations(module: nn.Module) -> dict[str, float]:
     for name, param, manifold, as_matrix in _constrained(module):
         x = layout_of(param, as_matrix, rows_apart=False).unwrap(param.detach())
         report[name] = float("nan")
-        if x.isfinite().all():
+        if all_finite(x):
             report[name] = float(as_cautious(manifold).defect(x.to(working_dtype(x.dtype))).max())
     return report
 

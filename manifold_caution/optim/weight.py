@@ -40,8 +40,7 @@ class Weight:
         self.is_flat = self.manifold.is_flat
         self.decays = self.is_flat or self.manifold.retraction == "decay"
         """Whether decoupled weight decay applies. Under a hard constraint it does nothing."""
-        geometry, retraction = self.manifold.geometry, self.manifold.retraction
-        plugged = self.manifold.projection is not None or callable(retraction)
+        geometry, plugged = self.manifold.geometry, self.manifold.is_plugged
         self.sphere = geometry if type(geometry) is Sphere and not plugged else None
         self._version_checked = -1
 
@@ -98,8 +97,8 @@ class Weight:
     @torch.no_grad()
     def rehearse(self, mask: Mask) -> None:
         """Try any functions of the user's now, so that they cannot fail half-way through a step."""
-        plugged = map(callable, (mask, self.manifold.projection, self.manifold.retraction))
-        if any(plugged) and not (is_lazy(self.param) or self.param.is_meta):
+        plugged = callable(mask) or self.manifold.is_plugged
+        if plugged and not (is_lazy(self.param) or self.param.is_meta):
             value = self.value({})
             move = Move(self, mask, {}, value, value)
             move.arrival(0 * move.direction(value), 0.0)

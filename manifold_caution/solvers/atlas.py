@@ -68,8 +68,7 @@ class AtlasMethod:
         )
         v = variables.join(proposal.displacements)
         trial = here.along(v, where(active, 1.0, 0.0))
-        # Once the cost cannot tell two points apart, the mean of their slopes still can.
-        by_slopes = (dot(here.covector + trial.covector, v) <= 0) | (options["tolerance"] > 0)
+        by_slopes = (here.rise_by_slopes(trial, v) <= 0) | (options["tolerance"] > 0)
         by_cost = safeguards.is_acceptable(here.cost, trial.cost, options["tolerance"])
         accepted = active & where(abs(trial.cost - here.cost) <= scales.noise, by_slopes, by_cost)
         # No backoff can save an uphill step. Its moments are kept, so that the momentum turns.

@@ -65,7 +65,7 @@ def escape(here: Iterate, lanes: Lanes, scales: Scales, steps: int) -> tuple[Ite
             break
         trial = here.along(v, where(left, t, 0.0))
         rise = trial.cost - here.cost
-        by_slopes = t * dot(here.covector + trial.covector, v) / 2
+        by_slopes = t * here.rise_by_slopes(trial, v)
         promised = bent * t * t / 2
         # Only a real decrease counts, so a wrong estimate of the curvature does no harm.
         seen = where((rise <= 0) & (rise >= -scales.noise), by_slopes, rise)

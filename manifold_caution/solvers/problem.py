@@ -120,6 +120,13 @@ class Iterate:
         """Evaluate the point reached along t·v."""
         return self.problem.at(self.retract(v, t))
 
+    def rise_by_slopes(self, there: "Iterate", v: Tensor) -> Lanes:
+        """Estimate the change in cost over the step `v`, from the slopes at its two ends.
+
+        This still tells two points apart once their costs differ only by rounding.
+        """
+        return dot(self.covector + there.covector, v) / 2
+
     def since(self, before: "Iterate") -> "Secant":
         s, y = self.x - before.x, self.covector - before.covector
         # With the ambient metric the normal parts are of second order, and need no transport.

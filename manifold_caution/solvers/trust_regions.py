@@ -31,9 +31,8 @@ class TrustRegions:
         gained = here.cost - trial.cost
         # Near the optimum both parts of the ratio are rounding, which must not shrink the radius.
         cushion = 1e3 * scales.eps * abs(here.cost)
-        # Once the cost cannot tell two points apart, the mean of their slopes still can.
         blind = (abs(gained) <= scales.noise) | (abs(gained) + promised <= cushion)
-        gained = where(blind, -dot(here.covector + trial.covector, step) / 2, gained)
+        gained = where(blind, -here.rise_by_slopes(trial, step), gained)
         ratio = where(gained > 0, (gained + cushion) / (promised + cushion), 0.0)
         grown = where((ratio > 0.75) & at_boundary, 2 * self._radius, self._radius)
         self._radius = where(active, where(ratio >= 0.25, grown, reach / 4), self._radius)

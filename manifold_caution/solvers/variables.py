@@ -10,7 +10,7 @@ from torch import Tensor
 from .._arguments import as_tensor
 from ..caution import CautiousManifold, Mask, as_cautious
 from ..manifolds import SpectralSphere, Sphere
-from ..manifolds.linalg import largest, real_view, working_dtype
+from ..manifolds.linalg import all_finite, largest, real_view, working_dtype
 from ..manifolds.stiefel import Orthonormal
 
 
@@ -73,7 +73,7 @@ class Variables:
         manifold.check_form(value, name)
         if not value.numel():
             raise ValueError(f"{name} has shape {tuple(value.shape)}, with no entries.")
-        if not value.isfinite().all():
+        if not all_finite(value):
             raise ValueError(f"{name} has NaN or infinite entries. Start from finite values.")
         if self.batch_dims and (value.ndim <= manifold.ndim or value.shape[:1] != self.lanes):
             raise ValueError(

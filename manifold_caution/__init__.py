@@ -1,8 +1,25 @@
 """Cautious Riemannian optimization on torch and geoopt."""
 
+from ._checkpoints import restore_old_paths
 from .caution import CautiousManifold
 from .checks import Check, check_gradient, check_hessian, check_retraction
-from .manifolds import Grassmann, Manifold, SpectralSphere, Sphere, Stiefel
+from .manifolds import (
+    Ball,
+    Box,
+    Euclidean,
+    FixedRank,
+    GeneralizedStiefel,
+    Grassmann,
+    Manifold,
+    PositiveDefinite,
+    Rotations,
+    Simplex,
+    SpectralBall,
+    SpectralSphere,
+    Sphere,
+    Stiefel,
+    TangentSpace,
+)
 from .optim import (
     SGDP,
     AdamP,
@@ -17,6 +34,9 @@ from .optim import (
 )
 from .solvers import Result, Status, minimize
 
+restore_old_paths()
+del restore_old_paths
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -25,16 +45,26 @@ __all__ = [
     "AdamW",
     "Atlas",
     "AtlasStats",
+    "Ball",
+    "Box",
     "Cautious",
     "CautiousManifold",
     "Check",
+    "Euclidean",
+    "FixedRank",
+    "GeneralizedStiefel",
     "Grassmann",
     "Manifold",
+    "PositiveDefinite",
     "Result",
+    "Rotations",
+    "Simplex",
+    "SpectralBall",
     "SpectralSphere",
     "Sphere",
     "Status",
     "Stiefel",
+    "TangentSpace",
     "check_gradient",
     "check_hessian",
     "check_retraction",

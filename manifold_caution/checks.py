@@ -86,7 +86,7 @@ def check_hessian(
     """
     with _at(fun, x, manifold, jac, hessp, args) as (here, v, scales):
         exact = here.problem.objective.hessian(here.x, autograd=True)
-        product = None if exact is None else exact(v)
+        product = None if exact is None else exact(here.each("vector", v))
         if exact is None or product is None:
             raise ValueError(
                 "There is no Hessian to check. Pass hessp, or a tensor x without jac and a cost "
@@ -96,8 +96,10 @@ def check_hessian(
         steps, gradient = _STEPS * scales.size, here.problem.objective.gradient
         points = (here.retract(v, t) for t in steps)
         changes = (gradient(y) - here.egrad - cast(Tensor, exact(y - here.x)) for y in points)
-        errors = np.array([norm(here.restrict(change)) for change in changes])
-        noise = 4 * scales.eps * (norm(here.egrad) + norm(product) * scales.size)
+        errors = np.array([norm(here.each("covector", change)) for change in changes])
+        noise = (
+            4 * scales.eps * (norm(here.pull) + norm(here.each("pullback", product)) * scales.size)
+        )
         cure = "hessp must return the Euclidean Hessian times v, without the manifold's term."
         return _judge("The Hessian", steps, errors, noise, 2, cure)
 
@@ -116,7 +118,8 @@ def check_retraction(x: Any, manifold: Any) -> Check:
         here = Iterate(problem, start, np.float64(0), torch.zeros_like(start))
         v, steps = -here.random_tangent(seed=0), _STEPS * Scales(here).size
         points = [here.retract(v, t) for t in steps]
-        errors = np.array([norm(y - start - t * v) for t, y in zip(steps, points, strict=True)])
+        u = here.each("vector", v)
+        errors = np.array([norm(y - start - t * u) for t, y in zip(steps, points, strict=True)])
         for block, y in zip(blocks, variables.split(points[-7]), strict=True):
             try:
                 block.manifold.geometry.check(y, "The retraction is wrong: its result", "")

@@ -25,6 +25,7 @@ LAYERS = [
     "optim",
     "solvers",
     "checks",
+    "_checkpoints",
 ]
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..caution import CautiousPoint
+from ..caution import CautiousStep
 from ..manifolds.linalg import dot, from_real_view, nonzero, real_view, total
 
 Moments = dict[str, Tensor]
@@ -28,7 +28,7 @@ zero it soars, and would then throw a converged run away from its optimum."""
 class Slot(NamedTuple):
     """One tensor in a step."""
 
-    point: CautiousPoint
+    cautious: CautiousStep
     grad: Tensor
     moments: Mapping[str, Tensor]
     lr: float
@@ -104,18 +104,14 @@ def propose(
     """Return one step for all the tensors. `trace`, `radius` and `backoff` are for each problem."""
     directions, moments, square = [], [], torch.zeros_like(trace)
     stage, share = phase(step, total_steps), cosine(step, total_steps)
-    for point, grad, old, lr in slots:
-        covector = point.covector(grad)
-        g, theta = real_view(point.sharp(covector)), real_view(point.x)
-        ndim = g.ndim - point.batch_dims
-        real = {name: real_view(value) for name, value in old.items()}
-        update, new = update_rule(
-            stage, step, condition(g, theta, ndim), theta, real, spread(trace, g), ndim
-        )
-        moments.append({name: from_real_view(new[name], like) for name, like in old.items()})
+    for cautious, grad, old, lr in slots:
+        space, covector = cautious.space, cautious.space.covector(grad)
+        update, new = _propose_in(cautious, covector, old, stage, step, trace)
+        moments.append(new)
         # The mask asks the true gradient: the centred one can point uphill.
-        directions.append(point.direction(from_real_view(update, grad), grad, covector))
-        square = square + (lr * share) ** 2 * squared_length(point, directions[-1]).to(square)
+        directions.append(cautious.direction(update, grad, covector))
+        length = per_problem(space.squared_norm(directions[-1]), cautious.batch_dims)
+        square = square + (lr * share) ** 2 * length.to(square)
     # The clamp comes after the mask, whose α can lengthen a step a thousandfold.
     clamp = (radius / (backoff * square.sqrt() + EPS)).clamp_max(1)
     factor = clamp * backoff * -share
@@ -123,14 +119,40 @@ def propose(
     return Proposal(steps, moments, clamp)
 
 
-def squared_length(point: CautiousPoint, v: Tensor) -> Tensor:
-    """Return ‖v‖² in the manifold's metric, for each problem."""
-    return inner(point, v, v if point.manifold.ambient_metric else point.manifold.flat(point.x, v))
+def _propose_in(
+    cautious: CautiousStep,
+    covector: Tensor,
+    old: Mapping[str, Tensor],
+    stage: int,
+    step: int,
+    trace: Tensor,
+) -> tuple[Tensor, Moments]:
+    """Run the update rule on the real coordinates that a tangent space uses."""
+    space = cautious.space
+
+    def real(c: Tensor) -> Tensor:
+        return real_view(space.used(c))
+
+    def whole(c: Tensor) -> Tensor:
+        return space.padded(from_real_view(c, covector))
+
+    g, theta = real(space.sharp(covector)), real(space.magnitudes)
+    ndim = g.ndim - cautious.batch_dims
+    tensors = {name: real(old[name]) for name in MOMENTS[:-1]} | {"trust_ratio": old["trust_ratio"]}
+    update, new = update_rule(
+        stage, step, condition(g, theta, ndim), theta, tensors, spread(trace, g), ndim
+    )
+    moments = {name: whole(new[name]) for name in MOMENTS[:-1]} | {
+        "trust_ratio": new["trust_ratio"]
+    }
+    if stage == 3:
+        return whole(update), moments
+    return space.adapted(whole(update), moments["sum_sq" if stage == 1 else "exp_avg_sq"]), moments
 
 
-def inner(point: CautiousPoint, a: Tensor, b: Tensor) -> Tensor:
-    """Return the dot product over all but the problems' axes."""
-    return dot(a, b, a.ndim - point.batch_dims).reshape(a.shape[: point.batch_dims])
+def per_problem(terms: Tensor, batch_dims: int) -> Tensor:
+    """Sum over all but the problems' axes."""
+    return total(terms, terms.ndim - batch_dims).reshape(terms.shape[:batch_dims])
 
 
 def spread(values: Tensor, like: Tensor) -> Tensor:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..caution import CautiousPoint
-from ..manifolds.linalg import from_real_view, real_view
-from .cascade import inner
+from ..caution import CautiousStep
+from ..manifolds.linalg import dot, from_real_view, real_view
+from .cascade import per_problem
 
 
 class Probe:
@@ -16,29 +16,24 @@ class Probe:
     So there is no generator to save in a checkpoint, and all processes draw the same signs.
     """
 
-    def __init__(self, points: Sequence[CautiousPoint], seed: int, step: int) -> None:
+    def __init__(self, steps: Sequence[CautiousStep], seed: int, step: int) -> None:
         generator = torch.Generator().manual_seed(seed * 1_000_003 + step)
-        self._points, self._signs = points, []
-        for point in points:
-            real = real_view(point.x)
+        self._steps, self.vectors = steps, list[Tensor]()
+        """The coordinates of the tangent vectors whose product with the Hessian is wanted."""
+        for cautious in steps:
+            space = cautious.space
+            real = real_view(space.used(space.x))
             bits = torch.randint(
-                2, real.shape[point.batch_dims :], generator=generator, dtype=torch.int8
+                2, real.shape[cautious.batch_dims :], generator=generator, dtype=torch.int8
             )
             signs = (2 * bits - 1).to(real).expand_as(real)
-            self._signs.append(from_real_view(signs, point.x))
-        self.vectors = [point.project(z) for point, z in zip(points, self._signs, strict=True)]
-        """The tangent vectors whose product with the Hessian is wanted."""
+            self.vectors.append(space.project(space.padded(from_real_view(signs, space.x))))
 
     def estimate(self, hessians: Sequence[Tensor]) -> Tensor:
         """Return the signed estimate for each problem, from the Riemannian Hessian's products."""
-        # Under another metric the trace is that of sharp ∘ Hessian, so one side takes the sharp.
         terms = [
-            inner(
-                point, v if point.manifold.ambient_metric else point.sharp(point.covector(z)), image
-            )
-            for point, z, v, image in zip(
-                self._points, self._signs, self.vectors, hessians, strict=True
-            )
+            per_problem(dot(v, cautious.space.sharp(image), 0), cautious.batch_dims)
+            for cautious, v, image in zip(self._steps, self.vectors, hessians, strict=True)
         ]
         return torch.stack([term.cpu().double() for term in terms]).sum(0)
 

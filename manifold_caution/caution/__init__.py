@@ -1,7 +1,7 @@
-"""The cautious step: masks, Householder frames and `CautiousManifold`."""
+"""The cautious step: masks, the step at one point, and `CautiousManifold`."""
 
 from .manifold import CautiousManifold, as_cautious
 from .masks import Mask, parse_mask
-from .point import CautiousPoint
+from .step import CautiousStep
 
-__all__ = ["CautiousManifold", "CautiousPoint", "Mask", "as_cautious", "parse_mask"]
+__all__ = ["CautiousManifold", "CautiousStep", "Mask", "as_cautious", "parse_mask"]

@@ -1,20 +1,40 @@
-"""Manifolds, and the adapter that takes geoopt's own."""
+"""Manifolds and their tangent spaces. No other part of the package asks which one it has."""
 
-from .adapter import adapt
-from .base import Manifold, PointMap, TangentSpace
+from .ball import Ball
+from .base import KernelForm, Manifold, PointMap
+from .box import Box
 from .euclidean import Euclidean
+from .fixed_rank import FixedRank
+from .generalized_stiefel import GeneralizedStiefel
+from .grassmann import Grassmann
+from .plugged import Plugged
+from .positive_definite import PositiveDefinite
+from .rotations import Rotations
+from .simplex import Simplex
+from .space import Memory, TangentSpace
 from .spectral import SpectralSphere
+from .spectral_ball import SpectralBall
 from .sphere import Sphere
-from .stiefel import Grassmann, Stiefel
+from .stiefel import Stiefel
 
 __all__ = [
+    "Ball",
+    "Box",
     "Euclidean",
+    "FixedRank",
+    "GeneralizedStiefel",
     "Grassmann",
+    "KernelForm",
     "Manifold",
+    "Memory",
+    "Plugged",
     "PointMap",
+    "PositiveDefinite",
+    "Rotations",
+    "Simplex",
+    "SpectralBall",
     "SpectralSphere",
     "Sphere",
     "Stiefel",
     "TangentSpace",
-    "adapt",
 ]

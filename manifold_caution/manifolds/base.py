@@ -1,18 +1,37 @@
-"""What the cautious step needs from a manifold, and geoopt's interface on top of that."""
+"""`Manifold`: geoopt's interface, the checks of a point, and the way to its tangent space."""
 
+import inspect
+import math
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any
+from functools import wraps
+from numbers import Integral, Real
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, cast
 
 import geoopt
 import torch
 from geoopt.utils import size2shape
 from torch import Tensor
 
-from .linalg import all_finite, dot, largest, nonzero, working_dtype
+from .._arguments import as_tensor, choose, require
+from .linalg import all_finite, dot, largest, nonzero, widened, working_dtype
+from .metric import FramedSpace, UnframedSpace
+from .space import Memory, TangentSpace
 
 PointMap = Callable[[Tensor, Tensor], Tensor]
 """A projection or a retraction: (point, vector) -> tensor."""
+
+Initializer = TypeVar("Initializer", bound=Callable[..., None])
+
+
+class KernelForm(NamedTuple):
+    """A geometry, with its default retraction, in the terms that compiled kernels know."""
+
+    kind: Literal["flat", "sphere", "stiefel", "grassmann"]
+    radius: float | None = 1.0
+    """None if each point keeps its own."""
+    drifts: bool = False
+    """Whether a step leaves the norm to weight decay."""
 
 
 class Manifold(geoopt.Manifold):
@@ -20,19 +39,31 @@ class Manifold(geoopt.Manifold):
 
     To define a manifold, set `ndim` (the number of axes in one point; leading axes are a product
     of copies) and write those two methods. It then has the ambient metric, and retracts to the
-    nearest point.
+    nearest point. For another metric, write `to_frame` and `from_frame` too.
     """
 
     ndim = 1
     reversible = False
-    ambient_metric = True
-    """False if `flat` and `sharp` are not the identity."""
-    kinked = False
-    """True if some points have a tangent cone in place of a tangent space."""
     allows_complex = True
+    takes_tuples = False
+    """Whether one point is a tuple of tensors."""
     tolerance = 1e-4
     """The `defect` above which a point in single or double precision is off the manifold."""
     defect_name = "relative distance"
+
+    _space: ClassVar[type[TangentSpace]] = TangentSpace
+    _in_closed_form: ClassVar[tuple[str, ...]] = ("proju", "inner", "to_frame")
+    """The methods that `_space` assumes. A subclass that changes one gets a general space."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "_space" in vars(cls) or "at" in vars(cls):
+            return
+        if any(name in vars(cls) for name in cls._in_closed_form):
+            if cls.to_frame is not Manifold.to_frame:
+                cls._space = FramedSpace
+            else:
+                cls._space = TangentSpace if cls.inner is Manifold.inner else UnframedSpace
 
     @property
     def name(self) -> str:
@@ -41,13 +72,15 @@ class Manifold(geoopt.Manifold):
     def __repr__(self) -> str:
         return f"{self.name}({self.extra_repr()})"
 
+    # What a manifold defines.
+
     @abstractmethod
     def projx(self, x: Tensor) -> Tensor:
         """Return the point of the manifold that is nearest to `x`."""
 
     @abstractmethod
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
-        """Project `u` on the tangent space at `x`."""
+        """Project `u` on the tangent space at `x`. The projection need not be orthogonal."""
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         """Move from `x` along the tangent vector `u`, by the default retraction."""
@@ -57,66 +90,146 @@ class Manifold(geoopt.Manifold):
         """Return the retractions by name, the default first."""
         return {"nearest": self.retr}
 
+    def to_frame(self, x: Tensor, u: Tensor) -> Tensor:
+        """Return coordinates of the tangent vector `u` in which the metric is the dot product."""
+        return u
+
+    def from_frame(self, x: Tensor, c: Tensor) -> Tensor:
+        """Return the tangent vector with the coordinates `c`: the inverse of `to_frame`."""
+        return c
+
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
         """Follow the geodesic from `x` with velocity `u` for unit time."""
         raise NotImplementedError(f"{self.name} has no exponential map. Use retr().")
 
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return the tangent vector that `expmap` takes from `x` to `y`."""
+        raise NotImplementedError(
+            f"{self.name} has no logarithm in closed form. Use proju(x, y - x), which agrees with "
+            "it for nearby points."
+        )
+
+    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        """Return the length of the shortest geodesic from `x` to `y`."""
+        raise NotImplementedError(
+            f"{self.name} has no distance in closed form. Use norm(x, proju(x, y - x)), which "
+            "agrees with it for nearby points."
+        )
+
+    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        """Return the squared distance. Unlike `dist(x, y) ** 2`, it has a Hessian where x = y."""
+        distance = self.dist(x, y, keepdim=True)
+        same = (largest((y - x).detach(), self.ndim) == 0) | (distance.detach() == 0)
+        if not same.any():
+            return self._per_point(distance**2, keepdim)
+        # Only the smooth branch may meet the equal points, or the other's NaN would leak.
+        x, y = torch.broadcast_tensors(x, y)
+        apart = self.dist(
+            torch.where(same, x.detach(), x), torch.where(same, y.detach(), y), keepdim=True
+        )
+        return self._per_point(
+            torch.where(
+                same, self.inner(x.detach(), self.proju(x.detach(), y - x), keepdim=True), apart**2
+            ),
+            keepdim,
+        )
+
+    def at(
+        self, x: Tensor, retraction: str | None = None, memory: Memory | None = None
+    ) -> TangentSpace:
+        """Return the tangent space at `x`. It may keep warm starts for the next in `memory`."""
+        return self._space(self, x, retraction, memory)
+
+    # What follows from that.
+
+    @widened
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        """Carry the tangent vector `v` from `x` to `y`."""
-        return self.proju(y, v)
+        """Carry the tangent vector `v` from `x` to `y`. Under a metric it keeps its coordinates."""
+        x, y, v = torch.broadcast_tensors(x, y, v)
+        return self.proju(y, self._at(y).vector(self._at(x).coordinates(v)))
 
-    def covector(self, x: Tensor, g: Tensor) -> Tensor:
-        """Apply the adjoint of `proju` to the Euclidean gradient `g`."""
-        return self.proju(x, g)
-
-    def flat(self, x: Tensor, v: Tensor) -> Tensor:
-        """Return the covector whose dot product with any tangent u is the metric ⟨v, u⟩."""
-        return v
-
-    def sharp(self, x: Tensor, c: Tensor) -> Tensor:
-        """Return the tangent vector of the covector `c`: the inverse of `flat`."""
-        return c
-
+    @widened
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
         """Return the Riemannian gradient for the Euclidean gradient `u`."""
-        return self.sharp(x, self.covector(x, u))
+        x, u = torch.broadcast_tensors(x, u)
+        space = self._at(x)
+        return space.vector(space.project(space.covector(u)))
 
     def inner(
         self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False
     ) -> Tensor:
         """Return the inner product of tangent vectors, one for each point."""
         x, u, v = torch.broadcast_tensors(x, u, u if v is None else v)
-        return self._per_point(dot(self.flat(x, u), v, self.ndim), keepdim)
+        space = self._at(x)
+        return self._per_point(dot(space.coordinates(u), space.coordinates(v), self.ndim), keepdim)
 
-    def bend(self, x: Tensor, g: Tensor, v: Tensor) -> Tensor:
-        """Return what curvature adds to the Euclidean Hessian product along the tangent `v`.
-
-        The Riemannian Hessian, as a covector, is `covector(x, ∇²f·v + bend(x, ∇f, v))`. This
-        default takes central differences of transported gradients, with ∇f held fixed.
-        """
-        size = largest(x, self.ndim)
-        size = torch.where(size > 0, size, 1)
-        speed = nonzero(largest(v, self.ndim))
-        h = torch.finfo(x.dtype).eps ** (1 / 3) * size
-        ahead, behind = (
-            self.transp(y, x, self.egrad2rgrad(y, g))
-            for y in (self.retr(x, v / speed * h), self.retr(x, v / speed * -h))
-        )
-        return self.flat(x, (ahead - behind) * (speed / (2 * h)))
-
-    def at(self, x: Tensor, retraction: str | None, memory: dict[str, Tensor]) -> "TangentSpace":
-        """Return the geometry at `x`. It may keep warm starts for the next point in `memory`."""
-        return TangentSpace(self, x, retraction)
+    def _at(self, x: Tensor) -> TangentSpace:
+        return self.at(x, None, {})
 
     def random(self, *size: Any, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
-        """Return random points, which are uniform on the manifolds of this package."""
+        """Return random points, which are uniform on the bounded manifolds of this package."""
         shape, dtype = size2shape(*size), dtype or torch.get_default_dtype()
         self._assert_check_shape(shape, "size")
+        if dtype.is_complex and not self.allows_complex:
+            raise TypeError(f"{self!r} is real, and has no points of the dtype {dtype}.")
         points = self._sample(shape, working_dtype(dtype), device)
         return geoopt.ManifoldTensor(points.to(dtype).contiguous(), manifold=self)
 
     def _sample(self, shape: tuple[int, ...], dtype: torch.dtype, device: Any) -> Tensor:
         return self.projx(torch.randn(shape, dtype=dtype, device=device))
+
+    # What optimizers and solvers ask before they have a point.
+
+    @property
+    def has_householder_frame(self) -> bool:
+        """Whether the Householder mask is available."""
+        return self._space.has_householder_frame
+
+    @property
+    def has_ambient_coordinates(self) -> bool:
+        """Whether a tangent vector is its own coordinates."""
+        return self._space.coordinates is TangentSpace.coordinates
+
+    def kernel_form(self, retraction: str | None = None) -> KernelForm | None:
+        """Describe the geometry to the compiled kernels, or return None if it is beyond them."""
+        return None
+
+    def parse_retraction(self, name: object) -> str:
+        """Return the proper name of one of the `retractions`."""
+        return choose(f"retraction for {self!r}:", name, self.retractions())
+
+    def bind(self, point: Any, name: str) -> tuple["Manifold", Tensor]:
+        """Return a user's point as one tensor, and the manifold to which that tensor belongs."""
+        return self, self.pack(point, name)
+
+    def pack(self, value: Any, name: str) -> Tensor:
+        """Return a point or a gradient, in the form that the user's functions have, as a tensor."""
+        return as_tensor(value.toarray() if hasattr(value, "toarray") else value, name)
+
+    def unpack(self, x: Any) -> Any:
+        """The inverse of `pack`, for a tensor or an array."""
+        return x
+
+    def equivalent(self, x: Tensor) -> Tensor | None:
+        """Return another tensor that stands for the same point, if the manifold is a quotient."""
+        return None
+
+    def learnable(self) -> list[torch.nn.Parameter]:
+        """Return the trained parameters on which the set of points depends."""
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+    def to_chart(self, x: Tensor) -> Tensor:
+        """Return what is to stay the same about a point when the `learnable` parameters change."""
+        return x
+
+    def from_chart(self, chart: Tensor) -> Tensor:
+        """The inverse of `to_chart`, differentiable in the `learnable` parameters."""
+        return self.projx(chart)
+
+    def keep_valid(self, before: list[Tensor]) -> None:
+        """Pull back any of the `learnable` parameters that a step from `before` took too far."""
+
+    # Checks.
 
     def defect(self, x: Tensor) -> Tensor:
         """Return how far each point is from the manifold, relative to its size."""
@@ -134,6 +247,14 @@ class Manifold(geoopt.Manifold):
             raise ValueError(f"{name} has shape {tuple(x.shape)}, unfit for {self!r}: {reason}")
         if x.is_complex() and not self.allows_complex:
             raise TypeError(f"{name} is complex, and {self!r} is real. Pass a real tensor.")
+        kind = type(self)
+        if self._space is UnframedSpace and kind.egrad2rgrad is Manifold.egrad2rgrad:
+            raise TypeError(
+                f"{self.name} has an inner product of its own, but no gradient to match it. Write "
+                "to_frame and from_frame in its place, or else egrad2rgrad beside it."
+            )
+        if (kind.to_frame is Manifold.to_frame) != (kind.from_frame is Manifold.from_frame):
+            raise TypeError(f"{self.name} has only one of to_frame and from_frame. Write both.")
 
     def check(self, x: Tensor, name: str, cure: str) -> None:
         """Raise an error that ends in `cure` unless `x` is on the manifold."""
@@ -142,11 +263,25 @@ class Manifold(geoopt.Manifold):
             return
         if not all_finite(x):
             raise ValueError(f"{name} has NaN or infinite entries. Start from finite values.")
-        defect = float(self.defect(x.detach().to(working_dtype(x.dtype))).max())
+        defect = self._worst_defect(x)
         if not defect <= self.allowance(x.dtype):
             raise ValueError(
                 f"{name} is not on {self!r} ({self.defect_name} = {defect:.3g}). {cure}"
             )
+
+    def check_start(self, x: Tensor, name: str, retraction: str | None = None) -> None:
+        """Raise an error if a solver cannot start from the point that is nearest to `x`."""
+
+    def _refuse_zero(self, x: Tensor, name: str) -> None:
+        if (largest(x, self.ndim) == 0).any():
+            raise ValueError(
+                f"{name} has a point that is all zeros, which has no nearest point on {self!r}. "
+                "Start from manifold.random(...)."
+            )
+
+    @torch.no_grad()
+    def _worst_defect(self, x: Tensor) -> float:
+        return float(self.defect(x.detach().to(working_dtype(x.dtype))).max())
 
     def _per_point(self, value: Tensor, keepdim: bool) -> Tensor:
         return value if keepdim else value.reshape(value.shape[: value.ndim - self.ndim])
@@ -158,10 +293,15 @@ class Manifold(geoopt.Manifold):
             return False, f"its points are empty. Give {name} at least one coordinate."
         return True, None
 
+    def _check_square(self, shape: tuple[int, ...], name: str) -> tuple[bool, str | None]:
+        if len(shape) >= 2 and shape[-1] != shape[-2]:
+            return False, f"its points are square. Give {name} two equal last axes."
+        return Manifold._check_shape(self, shape, name)
+
     def _check_point_on_manifold(
         self, x: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5
     ) -> tuple[bool, str | None]:
-        defect = float(self.defect(x.detach().to(working_dtype(x.dtype))).max())
+        defect = self._worst_defect(x)
         if defect <= atol + rtol:
             return True, None
         return False, f"{self.defect_name} = {defect:.3g}"
@@ -175,34 +315,47 @@ class Manifold(geoopt.Manifold):
         return False, f"the normal part of `u` reaches {float(normal.detach().max()):.3g}"
 
 
-class TangentSpace:
-    """A manifold seen from one point. Subclasses hold what is costly to find there."""
+def takes_no_size(initializer: Initializer) -> Initializer:
+    """Make a manifold explain itself when it is given a size, or an option that it lacks."""
+    signature = inspect.signature(initializer)
+    options = list(signature.parameters)[1:]
 
-    def __init__(self, manifold: Manifold, x: Tensor, retraction: str | None) -> None:
-        self.manifold, self.x, self.retraction = manifold, x, retraction
+    @wraps(initializer)
+    def checked(self: Manifold, *args: Any, **kwargs: Any) -> None:
+        name = type(self).__name__
+        if args and isinstance(args[0], Integral):
+            radius = f" For a radius, write {name}(radius={args[0]})." * ("radius" in options)
+            raise TypeError(
+                f"{name} takes no size, because the start gives it. Write {name}().{radius}"
+            )
+        if "retraction" in kwargs or "mask" in kwargs:
+            given = ", ".join(f"{k}={kwargs[k]!r}" for k in ("mask", "retraction") if k in kwargs)
+            raise TypeError(f"{name} is only a set. Write CautiousManifold({name}(), {given}).")
+        try:
+            signature.bind(self, *args, **kwargs)
+        except TypeError as error:
+            offered = f"It takes {', '.join(options)}." if options else f"Write {name}()."
+            raise TypeError(f"{name}(): {error}. {offered}") from None
+        initializer(self, *args, **kwargs)
 
-    @property
-    def is_cone(self) -> bool:
-        """Whether `project` is not linear here."""
-        return False
+    return cast(Initializer, checked)
 
-    def ties(self) -> Tensor:
-        """Return whether each point is at a kink, with the point's axes kept."""
-        return torch.zeros_like(largest(self.x, self.manifold.ndim), dtype=torch.bool)
 
-    def project(self, u: Tensor) -> Tensor:
-        """Return u⊥ for an update, which a step subtracts."""
-        return self.manifold.proju(self.x, u)
+def parse_radius(radius: Any, optional: bool = True) -> Any:
+    """Return a radius as a float, or None where that is allowed."""
+    if radius is None and optional:
+        return None
+    number = radius.item() if getattr(radius, "ndim", None) == 0 else radius
+    fits = isinstance(number, Real) and 0 < float(number) < math.inf
+    require(fits, "radius", radius, "positive or None" if optional else "positive")
+    return float(number)
 
-    def covector(self, g: Tensor) -> Tensor:
-        """Return g⊥ for a Euclidean gradient."""
-        return self.manifold.covector(self.x, g)
 
-    def retract(self, v: Tensor) -> Tensor:
-        if self.retraction is None:
-            return self.manifold.retr(self.x, v)
-        return self.manifold.retractions()[self.retraction](self.x, v)
+def parse_ndim(ndim: Any, least: int = 1) -> int:
+    fits = isinstance(ndim, Integral) and int(ndim) >= least
+    require(fits, "ndim", ndim, f"an integer of {least} or more")
+    return int(ndim)
 
-    def descending(self, direction: Tensor, g: Tensor) -> Tensor:
-        """Mend what climbs in a masked direction, which only a cone allows."""
-        return direction
+
+def options_repr(radius: float | None = 1.0, ndim: int = 1) -> str:
+    return ", ".join([f"radius={radius}"] * (radius != 1) + [f"ndim={ndim}"] * (ndim != 1))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
 
+import scipy.linalg
 import torch
 from torch import Tensor
 
@@ -83,6 +84,10 @@ def sym(a: Tensor) -> Tensor:
     return (a + a.mH) * 0.5
 
 
+def skew(a: Tensor) -> Tensor:
+    return (a - a.mH) * 0.5
+
+
 def eye_like(a: Tensor) -> Tensor:
     return torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
 
@@ -94,7 +99,14 @@ def _poison(a: Tensor) -> Tensor:
 
 def svd(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the thin SVD. A non-finite matrix gives NaN, where LAPACK would fail its batch."""
-    u, s, vh = torch.linalg.svd(a.nan_to_num(0, 0, 0), full_matrices=False)
+    finite = a.nan_to_num(0, 0, 0)
+    try:
+        u, s, vh = torch.linalg.svd(finite, full_matrices=False)
+    except torch.linalg.LinAlgError:
+        # Divide and conquer can fail on many singular values that are tied to the last digit, as
+        # clipping leaves them. The QR algorithm is slower, and does not.
+        factors = scipy.linalg.svd(finite.numpy(force=True), False, lapack_driver="gesvd")
+        u, s, vh = (torch.from_numpy(factor).to(a.device) for factor in factors)
     poison = _poison(a)
     return u + poison.unsqueeze(-1), s + poison, vh
 
@@ -105,21 +117,86 @@ def eigh(a: Tensor) -> tuple[Tensor, Tensor]:
     return values + _poison(a), vectors
 
 
-def adjoint(linear: Callable[[Tensor], Tensor], g: Tensor) -> Tensor:
-    """Apply the adjoint of a linear map of tensors to `g`."""
-    with torch.enable_grad():
+def length(a: Tensor, ndim: int) -> Tensor:
+    """Return the norm over the last `ndim` axes, and keep them. Its derivative at zero is zero."""
+    if not ndim:
+        return a.abs()
+    return torch.linalg.vector_norm(a, dim=tuple(range(-ndim, 0)), keepdim=True)
+
+
+def is_wide(x: Tensor) -> bool:
+    return x.shape[-2] < x.shape[-1]
+
+
+def tall(a: Tensor) -> Tensor:
+    """Return a matrix, or its transpose if it is wide."""
+    return a.mT if is_wide(a) else a
+
+
+def on_columns(method: Method) -> Method:
+    """Extend a manifold's method that maps tall matrices to a tall matrix, to wide ones."""
+
+    @wraps(method)
+    def run(self: Any, x: Tensor, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        if not is_wide(x):
+            return method(self, x, *args, **kwargs)
+        kwargs = {key: v.mT for key, v in kwargs.items()}
+        return method(self, x.mT, *(v.mT for v in args), **kwargs).mT
+
+    return widened(cast(Method, run))
+
+
+def orthonormalize(y: Tensor) -> Tensor:
+    """Return Q of the tall y = QR, where R has a positive diagonal."""
+    gram = y.mH @ y
+    eye = eye_like(gram)
+    # Cholesky QR loses a factor cond(gram). By Gershgorin's theorem this bounds it by 7.
+    if y.numel() and (gram - eye).abs().sum(-1).max().item() <= 0.75:
+        r = torch.linalg.cholesky_ex(gram, upper=True).L
+        return y @ torch.linalg.solve_triangular(r, eye, upper=True)
+    q, r = torch.linalg.qr(y)
+    diagonal = r.diagonal(dim1=-2, dim2=-1).real.unsqueeze(-2)
+    # Adding 0·diagonal keeps a NaN, which Q can hide, in the result.
+    return torch.where(diagonal < 0, -q, q) + 0 * diagonal
+
+
+def autograd_adjoint(linear: Callable[[Tensor], Tensor], g: Tensor) -> Tensor:
+    """Apply the adjoint of a linear map that is made of torch operations to `g`."""
+    with torch.inference_mode(False), torch.enable_grad():
         v = torch.zeros_like(g, requires_grad=True)
-        image = linear(v)
-        if not image.requires_grad:
-            raise TypeError(
-                "A projection must be made of differentiable torch operations, because the "
-                "gradient is mapped by its adjoint. Remove NumPy calls and detach() from it."
-            )
-        return torch.autograd.grad(image, v, g)[0]
+        return torch.autograd.grad(linear(v), v, g)[0]
+
+
+def adjoint(linear: Callable[[Tensor], Tensor], g: Tensor) -> Tensor:
+    """Apply the adjoint of a user's linear map to `g`.
+
+    A map that autograd cannot follow, in whole or in part, is served if it is symmetric.
+    """
+    z = seeded_normal(g, seed=0)
+    terms = dot(linear(z.clone()), g, 0)
+
+    def is_right(result: Tensor) -> bool:
+        others = dot(z, result, 0)
+        slack = torch.finfo(g.dtype).eps ** 0.5 * (terms.norm() + others.norm())
+        return g.is_meta or not (terms.sum() - others.sum()).abs() > slack
+
+    try:
+        derived = autograd_adjoint(linear, g)
+    except RuntimeError as error:
+        if is_right(image := linear(g.clone())):
+            return image
+        raise TypeError(
+            "A projection that is not orthogonal, or a frame, must be made of differentiable "
+            "torch operations, because the gradient is mapped by its adjoint. Remove NumPy calls "
+            "and detach() from it."
+        ) from error
+    return image if not is_right(derived) and is_right(image := linear(g.clone())) else derived
 
 
 def seeded_normal(like: Tensor, seed: int) -> Tensor:
     """Return Gaussian noise that is the same on every call and leaves torch's generator alone."""
+    if like.is_meta:
+        return torch.empty_like(like)
     # Far from the seeds that people pick, or the noise would be their own starting point.
     generator = torch.Generator(like.device).manual_seed(0x5DEECE66 + seed)
     return torch.randn(like.shape, dtype=like.dtype, device=like.device, generator=generator)

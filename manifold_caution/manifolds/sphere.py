@@ -1,21 +1,72 @@
 """The sphere of any radius, real or complex."""
 
 import math
-from numbers import Integral
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from .._arguments import require
-from .base import Manifold, PointMap
-from .linalg import dot, largest, nonzero, unit, widened
+from .base import (
+    KernelForm,
+    Manifold,
+    PointMap,
+    options_repr,
+    parse_ndim,
+    parse_radius,
+    takes_no_size,
+)
+from .householder import HouseholderFrame, pole_reflector, reflect
+from .linalg import dot, largest, length, nonzero, unit, widened
+from .space import EmbeddedSpace, Memory, TangentSpace
+
+
+class SphereSpace(EmbeddedSpace):
+    has_householder_frame = frame_projects = True
+
+    @cached_property
+    def householder_frame(self) -> HouseholderFrame:
+        """Reflect each point to the north pole, where the normal is the first axis."""
+        shape, ndim = self.x.shape, self.ndim
+        w = self.x.flatten(-ndim)
+        w, phase = w if self.manifold.radius == 1 else unit(w, 1), None
+        if w.is_complex():
+            # A reflection reaches e₁ only from a point whose first entry is real.
+            phase = torch.where(w[..., :1] == 0, 1, w[..., :1].sgn())
+            w = w / phase
+        reflector = pole_reflector(w)
+
+        def enter(v: Tensor) -> Tensor:
+            v = v.flatten(-ndim)
+            coordinates = reflect(v if phase is None else v / phase, reflector)
+            coordinates.real[..., 0] = 0
+            return coordinates.reshape(shape)
+
+        def leave(coordinates: Tensor) -> Tensor:
+            v = reflect(coordinates.flatten(-ndim), reflector)
+            return (v if phase is None else v * phase).reshape(shape)
+
+        return HouseholderFrame(enter, leave)
+
+    def hessian_correction(self, egrad: Tensor, v: Tensor) -> Tensor:
+        return -self.manifold.along(self.x, egrad) * v
+
+
+class DriftingSphereSpace(SphereSpace):
+    """The "decay" retraction: the norm is free, and weight decay pulls it back."""
+
+    def decayed(self, point: Tensor, decay: float) -> Tensor:
+        return point.add(self.x, alpha=-decay)
+
+    def towards(self, y: Tensor, share: float) -> Tensor:
+        return y.lerp(self.x, 1 - share)
 
 
 class Sphere(Manifold):
     """Tensors whose last `ndim` axes have Euclidean norm `radius`.
 
     Args:
-        radius: The norm of each point. With None, each point keeps the norm that it has.
+        radius: The norm of each point. With None, each point keeps the norm that it has. An
+            integer must be named, as in `Sphere(radius=5)`, or it would look like a size.
         ndim: The number of axes in one point: 1 for rows, 2 for the Frobenius sphere.
 
     The retractions are "normalize" (the default) and "exp". With `radius=None` there is also
@@ -23,29 +74,24 @@ class Sphere(Manifold):
     """
 
     defect_name = "|‖x‖ / radius − 1|"
+    _space = SphereSpace
 
+    @takes_no_size
     def __init__(self, radius: float | None = 1.0, ndim: int = 1) -> None:
         super().__init__()
-        require(radius is None or 0 < radius < math.inf, "radius", radius, "positive or None")
-        require(isinstance(ndim, Integral) and ndim >= 1, "ndim", ndim, "a positive integer")
-        self.radius = None if radius is None else float(radius)
-        self.ndim = int(ndim)
+        self.radius: float | None = parse_radius(radius)
+        self.ndim = parse_ndim(ndim)
 
     def extra_repr(self) -> str:
-        radius = [f"radius={self.radius}"] * (self.radius != 1)
-        return ", ".join(radius + [f"ndim={self.ndim}"] * (self.ndim != 1))
+        return options_repr(self.radius, self.ndim)
 
     def _radius(self, x: Tensor) -> Tensor | float:
         return nonzero(dot(x, x, self.ndim)).sqrt() if self.radius is None else self.radius
 
-    def _along(self, x: Tensor, u: Tensor) -> Tensor:
+    def along(self, x: Tensor, u: Tensor) -> Tensor:
         """Return ⟨x, u⟩ / ‖x‖²."""
         along = dot(x, u, self.ndim)
         return along if self.radius == 1 else along / self._radius(x) ** 2
-
-    def _norm(self, u: Tensor) -> Tensor:
-        # Unlike the root of `dot`, this has a finite derivative at zero.
-        return torch.linalg.vector_norm(u, dim=tuple(range(-self.ndim, 0)), keepdim=True)
 
     @widened
     def projx(self, x: Tensor) -> Tensor:
@@ -53,7 +99,7 @@ class Sphere(Manifold):
 
     @widened
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
-        return torch.addcmul(u, x, self._along(x, u), value=-1)
+        return torch.addcmul(u, x, self.along(x, u), value=-1)
 
     @widened
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
@@ -65,7 +111,7 @@ class Sphere(Manifold):
 
     @widened
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
-        angle = self._norm(u) / self._radius(x)
+        angle = length(u, self.ndim) / self._radius(x)
         y = angle.cos() * x + torch.sinc(angle / math.pi) * u
         # Normalising stops rounding errors from adding up over many steps.
         return unit(y, self.ndim) * self._radius(x)
@@ -78,7 +124,7 @@ class Sphere(Manifold):
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         """Return the length of the shortest arc from `x` to `y`."""
         # The arc cosine of ⟨x, y⟩ would lose half the digits at small angles.
-        angle = 2 * torch.atan2(self._norm(x - y), self._norm(x + y))
+        angle = 2 * torch.atan2(length(x - y, self.ndim), length(x + y, self.ndim))
         return self._per_point(angle * self._radius(x), keepdim)
 
     @widened
@@ -87,8 +133,32 @@ class Sphere(Manifold):
         angle = self.dist(x, y, keepdim=True) / self._radius(x)
         return self.proju(x, y - x) / torch.sinc(angle / math.pi)
 
-    def bend(self, x: Tensor, g: Tensor, v: Tensor) -> Tensor:
-        return -self._along(x, g) * v
+    def parse_retraction(self, name: object) -> str:
+        if str(name).lower() == "decay" and self.radius is not None:
+            raise ValueError(
+                f'The "decay" retraction lets the norm drift, so it cannot hold {self!r}. '
+                "Use Sphere(radius=None)."
+            )
+        return super().parse_retraction(name)
+
+    def at(
+        self, x: Tensor, retraction: str | None = None, memory: Memory | None = None
+    ) -> TangentSpace:
+        kind = DriftingSphereSpace if retraction == "decay" else self._space
+        return kind(self, x, retraction, memory)
+
+    def kernel_form(self, retraction: str | None = None) -> KernelForm | None:
+        if type(self) is not Sphere or retraction == "exp":
+            return None
+        return KernelForm("sphere", self.radius, drifts=retraction == "decay")
+
+    def check_start(self, x: Tensor, name: str, retraction: str | None = None) -> None:
+        if retraction == "decay":
+            raise ValueError(
+                'The "decay" retraction leaves the sphere, and only an optimizer\'s weight decay '
+                'pulls it back. Use "normalize" or "exp" here.'
+            )
+        self._refuse_zero(x, name)
 
     def defect(self, x: Tensor) -> Tensor:
         zero = largest(x, self.ndim) == 0

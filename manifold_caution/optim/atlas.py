@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from ..atlas.settings import check_settings
 from ..caution import Mask
 from .base import Closure, Group, ManifoldOptimizer
 from .closures import HessianProduct, LossOnly, Replay, buffers_restored, twice_differentiable
+from .curvature import Curvatures
 from .layout import is_sharded
 from .member import Member
 
@@ -158,14 +159,16 @@ class Atlas(ManifoldOptimizer):
                 f"Atlas is past total_steps={options['step']}, where its rate is almost zero.",
                 stacklevel=2,
             )
-        probing = bool(members) and probe.is_due(options["step"] + 1, options["probe_every"])
+        trains = any(member.weight.param.requires_grad for member in members)
+        probing = trains and probe.is_due(options["step"] + 1, options["probe_every"])
         try:
             # Both passes take the same code, or they would draw different dropout.
             with twice_differentiable() if probing else nullcontext():
                 return self._step(closure, members, probing)
         except BaseException:
-            for member in members:
+            for member in sorted(members, key=lambda member: bool(member.weight.curvatures)):
                 member.show(None)
+                member.weight.mark_checked()
             raise
         finally:
             torch.clear_autocast_cache()
@@ -178,10 +181,13 @@ class Atlas(ManifoldOptimizer):
             with replay.again(), buffers_restored():
                 return _call(closure, LossOnly())
 
+        trained = [member for member in members if member.weight.param.requires_grad]
         if options["sam"]:
-            self._climb(members)
+            # A curvature stays, or its points would be off their manifold.
+            fixed = self._curvatures()
+            self._climb([member for member in trained if member.weight.param not in fixed])
         if probing:
-            loss, estimate = self._probe(closure, members, step)
+            loss, estimate = self._probe(closure, trained, step)
             trace = probe.next_trace(self._mean(estimate), trace)
         else:
             loss = _call(closure, nullcontext())
@@ -189,19 +195,38 @@ class Atlas(ManifoldOptimizer):
             for member in members:
                 member.show(None)
             loss = loss_again() if options["safe_step"] else loss
-        members = [member for member in members if member.weight.param.grad is not None]
+        with self._full_precision():
+            curvatures = self._curvatures()
+            curvatures.complete_gradients()
+        followers = [member for member in members if member.weight in curvatures.followers]
+        members = [member for member in trained if member.weight.param.grad is not None]
         if not members:
             return loss
+
+        def follow() -> None:
+            by_weight = {member.weight: member for member in followers}
+            with self._full_precision():
+                followed = curvatures.follow(lambda weight: by_weight[weight].value)
+            for weight, value in zip(curvatures.followers, followed, strict=True):
+                by_weight[weight].show(value)
 
         radius = probe.trust_radius(trace, options["probe_every"], options["min_radius"])
         share = cascade.cosine(step, options["total_steps"]) * options["backoff"]
         proposal = self._advance(members, step, trace, radius, share)
+        follow()
         accepted, before = True, math.nan if loss is None else _number(loss)
         if options["safe_step"]:
             before, after = self._mean(_scalars([_number(loss), _number(loss_again())])).tolist()
             accepted = safeguards.is_acceptable(before, after, options["tolerance"])
             accepted &= bool(proposal.clamp.isfinite())
-        self._commit(members, proposal.moments, step, accepted)
+        moments = dict(zip(members, proposal.moments, strict=True)) if accepted else {}
+        if accepted and options["lookahead"] and step % options["lookahead_steps"] == 0:
+            self._look_ahead(moments, curvatures, follow)
+        with self._full_precision():
+            # Followers come last, to note the curvature as it is left.
+            for member in [m for m in members if m not in followers] + followers:
+                member.commit(moments.get(member, {}), moved=accepted)
+        self._counts = tuple(m.step.counts for m in members if m.step.counts is not None)
 
         backoff = safeguards.next_backoff(_scalars(options["backoff"]), _scalars(accepted) > 0)
         if backoff < _SUSPECT <= options["backoff"]:
@@ -234,21 +259,24 @@ class Atlas(ManifoldOptimizer):
                 member.advance(displacement, share)
         return proposal
 
-    def _commit(
-        self, members: list[Member], proposed: list[cascade.Moments], step: int, accepted: bool
+    def _look_ahead(
+        self,
+        moments: dict[Member, cascade.Moments],
+        curvatures: Curvatures,
+        follow: Callable[[], None],
     ) -> None:
-        options = self.param_groups[0]
         with self._full_precision():
-            for member, moments in zip(members, proposed, strict=True):
-                if accepted and options["lookahead"] and step % options["lookahead_steps"] == 0:
-                    moments["slow"] = member.look_ahead(options["lookahead_alpha"])
-                member.commit(moments if accepted else {}, moved=accepted)
-        self._counts = tuple(m.point.counts for m in members if m.point.counts is not None)
+            for member in sorted(moments, key=lambda member: member.weight.param in curvatures):
+                moments[member]["slow"] = member.look_ahead(self.param_groups[0]["lookahead_alpha"])
+        follow()
 
     def _climb(self, members: list[Member]) -> None:
         with self._full_precision():
-            points, momenta = [m.point for m in members], [m.moment("exp_avg") for m in members]
-            higher = safeguards.ascent(points, momenta, self.param_groups[0]["sam_rho"])
+            spaces, momenta = (
+                [m.step.space for m in members],
+                [m.moment("exp_avg") for m in members],
+            )
+            higher = safeguards.ascent(spaces, momenta, self.param_groups[0]["sam_rho"])
             for member, x in zip(members, higher, strict=True):
                 member.show(member.layout.wrap(member.move.keep_padding(x)))
 
@@ -257,8 +285,9 @@ class Atlas(ManifoldOptimizer):
     ) -> tuple[Any, Tensor]:
         """Run the closure, and return its loss and the signed estimate of the Hessian's trace."""
         with self._full_precision():
-            draw = probe.Probe([m.point for m in members], self.param_groups[0]["seed"], step)
-        vectors = [m.layout.wrap(v) for m, v in zip(members, draw.vectors, strict=True)]
+            draw = probe.Probe([m.step for m in members], self.param_groups[0]["seed"], step)
+            pairs = zip(members, draw.vectors, strict=True)
+            vectors = [m.layout.wrap(m.step.space.vector(v)) for m, v in pairs]
         caught = HessianProduct([m.weight.param for m in members], vectors)
         loss = _call(closure, caught)
         if not caught.calls and loss is not None:
@@ -275,7 +304,8 @@ class Atlas(ManifoldOptimizer):
         with self._full_precision():
             found = zip(members, caught.gradients, caught.products, draw.vectors, strict=True)
             images = [
-                m.point.hessian(m.layout.unwrap(g), m.layout.unwrap(h), v) for m, g, h, v in found
+                m.step.space.hessian(m.layout.unwrap(g), m.layout.unwrap(h), v)
+                for m, g, h, v in found
             ]
             return loss, draw.estimate(images)
 

@@ -13,7 +13,9 @@ from ..caution import Mask, parse_mask
 from ..kernels import Counts
 from ..manifolds.linalg import working_dtype
 from .constraints import registry
-from .weight import Weight
+from .curvature import Curvatures
+from .migration import FRAMED, move_to_frame
+from .weight import WARM_START, Weight
 
 Group = dict[str, Any]
 Closure = Callable[[], Any]
@@ -63,6 +65,20 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         for param in group["params"]:
             self._weights[param].check()
             self._weights[param].rehearse(self._mask(group, self._weights[param]))
+        if self._under_a_metric(group) and not any(map(self.state.get, group["params"])):
+            group[FRAMED] = True
+
+    def _under_a_metric(self, group: Group) -> list[Weight]:
+        weights = (self._weights[param] for param in group["params"])
+        return [w for w in weights if w.under_a_metric]
+
+    def _migrate(self, group: Group) -> None:
+        """Move a loaded state's moments to their frames, which needs the loaded weights."""
+        for weight in self._under_a_metric(group):
+            group[FRAMED] = True
+            if state := self.state.get(weight.param):
+                layout = weight.layout(None)
+                move_to_frame(state, weight.manifold.at(layout.unwrap(weight.value(state))), layout)
 
     def _parse_group(self, group: Group) -> None:
         """Check a group's options, and put them in their proper form."""
@@ -109,10 +125,27 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             for param in group["params"]:
                 weight = self._weights[param]
                 weight.check()
-                if param.grad is not None if need_grad else param.requires_grad:
+                trained = param.requires_grad or bool(weight.curvatures)  # a frozen one may follow
+                if param.grad is not None if need_grad else trained:
                     ready.append((group, weight, self._mask(group, weight)))
         self._registry_version = registry.version
+        for group in self.param_groups:
+            if not group.get(FRAMED):
+                self._migrate(group)
         return ready
+
+    def _curvatures(self) -> Curvatures:
+        """Prepare a step of any manifolds that are being trained."""
+        return Curvatures(self._weights, (w for w in self._weights.values() if w.curvatures))
+
+    def _follow(self, curvatures: Curvatures) -> None:
+        """After a step, move the points to their manifolds as these now are."""
+        if not curvatures.followers:
+            return
+        values = {w: w.value(self.state.get(w.param, {})) for w in curvatures.followers}
+        followed = curvatures.follow(values.__getitem__)
+        for (weight, value), moved in zip(values.items(), followed, strict=True):
+            weight.publish(value.copy_(moved), self.state.get(weight.param, {}), moved=True)
 
     @staticmethod
     @contextmanager
@@ -163,6 +196,9 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         # torch has just cast all state to its parameter's dtype, which a resumed run would feel.
         for param, state in states.items():
             for key, value in state.items():
+                if isinstance(value, Tensor) and key.startswith(WARM_START):
+                    self.state[param][key] = value.to(param.device, copy=True)
+                    continue
                 if key == "step" or not isinstance(value, Tensor) or not value.is_floating_point():
                     continue
                 dtype = working_dtype(value.dtype if key in _OWN_DTYPE else param.dtype)
@@ -170,7 +206,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
                     self.state[param][key] = value.to(param.device, dtype, copy=True)
 
     def _merge_options(self, saved: Group, current: Group) -> Group:
-        group = {**current, **saved}
+        group = {key: value for key, value in current.items() if key != FRAMED} | saved
         if group["mask"] == _A_FUNCTION:
             if not callable(current["mask"]):
                 raise ValueError(

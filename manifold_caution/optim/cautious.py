@@ -13,6 +13,7 @@ from ..caution import Mask, parse_mask
 from ..kernels import Counts, Fused, Rule, fused_step, plan
 from .base import Closure, Group, ManifoldOptimizer
 from .layout import is_sharded
+from .migration import SECOND_MOMENTS
 from .weight import Move, State, Weight
 
 _DECOUPLED = (torch.optim.AdamW, torch.optim.Adafactor, torch.optim.Muon)
@@ -133,17 +134,20 @@ class Cautious(ManifoldOptimizer):
         """Take one step, after calling `closure` if there is one, and return its loss."""
         loss = self._evaluate(closure)
         with self._full_precision():
-            trials = [self._trial(*entry) for entry in self._ready()]
+            ready, curvatures = self._ready(), self._curvatures()
+            curvatures.complete_gradients()
+            trials = [self._trial(*entry) for entry in ready]
             try:
                 with self._lent_to_base(trials):
                     self.base.step()
-                found = [trial.finish(self.fused) for trial in trials]
+                found = [trial.finish(self.state, self.fused) for trial in trials]
             except BaseException:
                 for trial in trials:
                     trial.undo()
                 raise
             for trial in trials:
                 trial.publish(self.state)
+            self._follow(curvatures)
             self._counts = tuple(counts for counts in found if counts is not None)
         return loss
 
@@ -177,6 +181,7 @@ class Cautious(ManifoldOptimizer):
                     group["params"] = [masters.get(param, param) for param in saved["params"]]
             for trial in trials:
                 fed = trial.tangent_gradient()
+                trial.show_magnitudes()
                 if isinstance(self.base, torch.optim.SparseAdam):
                     fed = fed.to_sparse(1)
                 stepped = masters.get(trial.weight.param, trial.weight.param)
@@ -206,7 +211,7 @@ class Trial:
         decay: float,
     ) -> None:
         self.weight, self.mask, self.state, self.value, self.grad = weight, mask, state, value, grad
-        self.before = value.clone()
+        self.before = self._shown = value.clone()
         self.moves = isinstance(lr, Tensor) or lr != 0
         self.decay = decay and decay * float(lr)
         self._move: Move | None = None
@@ -225,7 +230,16 @@ class Trial:
         same = fed.stride() == self.value.stride()
         return fed if same else torch.empty_like(self.value).copy_(fed)
 
-    def finish(self, fused: Fused) -> Counts | None:
+    def show_magnitudes(self) -> None:
+        """Under a metric, let the base optimizer step a stand-in of the frame's own scale.
+
+        An update that was subtracted from a large point would be lost in its rounding.
+        """
+        if self.weight.under_a_metric:
+            self._shown = self.move.layout.wrap(self.move.space.magnitudes)
+            self.value.copy_(self._shown)
+
+    def finish(self, states: dict[Tensor, State], fused: Fused) -> Counts | None:
         """Replace the base optimizer's step by the cautious one, and return the mask's counts."""
         if not self.moves:
             self.undo()  # Rprop, for one, takes its step from its state
@@ -236,15 +250,17 @@ class Trial:
             counts = fused_step(tensors, Rule(plan.STEPPED), described, fused)
             if counts is not None:
                 return None if self.mask is None else counts
-        direction = self.move.direction(self.before - self.value)
+        state = states.get(self.weight.param, {})
+        second_moment = next((state[key] for key in SECOND_MOMENTS if key in state), None)
+        direction = self.move.direction(self._shown - self.value, second_moment)
         self.value.copy_(self.move.arrival(-direction, self.decay))
-        return self.move.point.counts
+        return self.move.step.counts
 
     def undo(self) -> None:
         self.value.copy_(self.before)
 
     def publish(self, states: dict[Tensor, State]) -> None:
-        extras = {} if self._move is None else dict(self._move.memory)
+        extras = {} if self._move is None else self._move.warm_starts
         self.weight.publish(self.value, extras, self.moves)
         if extras:
             states[self.weight.param].update(extras)

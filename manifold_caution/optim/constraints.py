@@ -23,6 +23,8 @@ from .layout import layout_of
 Module = TypeVar("Module", bound=nn.Module)
 
 _ATTRIBUTE = "_manifold_constraints"
+_MANIFOLD = "_manifold"
+"""After a weight's name, the name of its manifold as a submodule, if that is trained."""
 
 
 @dataclass(eq=False)
@@ -140,8 +142,9 @@ def _refuse_bare_optimizer(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 def constrain(module: Module, name: str, manifold: geoopt.Manifold) -> Module:
     """Move a module's parameter to the nearest point of `manifold`, and keep it there.
 
-    The manifold sees a weight as the matrix (first axis, everything else). Neither `forward` nor
-    the keys of `state_dict` change. Train the module with an optimizer of this package, or with
+    The manifold sees a weight as the matrix (first axis, everything else). `forward` does not
+    change, and nor do the keys of `state_dict`, except that a learnable curvature which the module
+    lacks is added to it. Train the module with an optimizer of this package, or with
     any other inside `Cautious`: a bare one raises an error.
 
     Args:
@@ -171,7 +174,28 @@ def constrain(module: Module, name: str, manifold: geoopt.Manifold) -> Module:
         registry.add(records[leaf])
     else:
         records[leaf] = Constraint(owner, leaf, manifold)
+    _release_curvature(owner, leaf)
+    known = set(map(id, module.parameters()))
+    if any(p.requires_grad and id(p) not in known for p in manifold.parameters()):
+        # As a submodule, its curvature is among the model's parameters and in its state dict.
+        owner.add_module(leaf + _MANIFOLD, manifold)
+        if _default_to_present not in (
+            h.hook for h in manifold._load_state_dict_pre_hooks.values()
+        ):
+            manifold.register_load_state_dict_pre_hook(_default_to_present)
     return module
+
+
+def _release_curvature(owner: nn.Module | None, leaf: str) -> None:
+    if owner is not None and isinstance(owner._modules.get(leaf + _MANIFOLD), geoopt.Manifold):
+        del owner._modules[leaf + _MANIFOLD]
+
+
+def _default_to_present(manifold: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Let a state dict of format 1 load, in which `constrain` had not put the curvature."""
+    if prefix.endswith(_MANIFOLD + "."):
+        for key, value in manifold.state_dict(keep_vars=True).items():
+            state.setdefault(prefix + key, value)
 
 
 @torch.no_grad()
@@ -211,6 +235,7 @@ def unconstrain(module: Module, name: str | None = None) -> Module:
     tied = [other for record in chosen for other in by_tensor.get(id(record.tensor), [])]
     for record in {*chosen, *tied}:
         getattr(record.module(), _ATTRIBUTE, {}).pop(record.name, None)
+        _release_curvature(record.module(), record.name)
         registry.remove(record)
     return module
 

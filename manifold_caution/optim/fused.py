@@ -39,7 +39,12 @@ class FusedOptimizer(ManifoldOptimizer):
         """Take one step, after calling `closure` if there is one, and return its loss."""
         loss = self._evaluate(closure)
         with self._full_precision():
-            found = [self._step_weight(*entry) for entry in self._ready()]
+            ready, curvatures = self._ready(), self._curvatures()
+            if curvatures.followers:
+                curvatures.complete_gradients()
+                ready.sort(key=lambda entry: entry[1].param in curvatures)  # after their points
+            found = [self._step_weight(*entry) for entry in ready]
+            self._follow(curvatures)
         self._counts = tuple(counts for counts in found if counts is not None)
         return loss
 
@@ -70,9 +75,10 @@ class FusedOptimizer(ManifoldOptimizer):
             move = Move(weight, mask, state, value, grad)
             update = propose(rule, grad if weight.is_flat else move.tangent_gradient(), *buffers)
             if step:
-                value.copy_(move.arrival(move.direction(update) * -step, decay))
-            state.update(move.memory)
-            counts = move.point.counts
+                direction = move.direction(update, buffers[-1] if len(buffers) > 1 else None)
+                value.copy_(move.arrival(direction * -step, decay))
+            state.update(move.warm_starts)
+            counts = move.step.counts
         weight.publish(value, state, moved=bool(step))
         return None if mask is None else counts
 

@@ -6,9 +6,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..caution import CautiousManifold, CautiousPoint, Mask
+from ..caution import CautiousStep, Mask
 from ..manifolds import Euclidean, Manifold, Sphere
 from ..manifolds.linalg import dot, nonzero
+from ..manifolds.space import EmbeddedSpace
 from .layout import layout_of
 from .weight import Weight
 
@@ -30,6 +31,8 @@ class ScaleInvariance(Manifold):
     """
 
     ndim = 2
+
+    _space = EmbeddedSpace
 
     def __init__(
         self,
@@ -87,12 +90,12 @@ def invariant_step(
     x, grad, update = map(layout.unwrap, tensors)
     size = weight.param.numel()
     spheres = ScaleInvariance(x, grad, size, options["delta"], options["eps"], layout.pool)
-    manifold = CautiousManifold(spheres.settled() if needs_axes else spheres)
-    point = CautiousPoint(manifold, x, mask, pool=layout.pool)
-    moved = x.add(point.direction(update, grad), alpha=-step)
+    manifold = spheres.settled() if needs_axes else spheres
+    cautious = CautiousStep(manifold.at(x), mask, pool=layout.pool)
+    moved = x.add(cautious.direction(update, grad), alpha=-step)
     if decay:
         ratio = 0.0 if options["keep_norm"] else options["wd_ratio"]
         found = spheres.found.to(x.real.dtype)
         moved.addcmul_(x, found * ratio + (1 - found), value=-decay)
     tensors[0].copy_(layout.wrap(spheres.projx(moved) if options["keep_norm"] else moved))
-    return point.counts
+    return cautious.counts

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from ..atlas import cascade, safeguards
-from ..caution import CautiousPoint, Mask
+from ..atlas import cascade
+from ..caution import CautiousStep, Mask
 from .base import Group
 from .weight import Move, State, Weight
 
@@ -26,8 +26,8 @@ class Member:
         self.move = Move(weight, mask, self._state, self.before, self.before)
 
     @property
-    def point(self) -> CautiousPoint:
-        return self.move.point
+    def step(self) -> CautiousStep:
+        return self.move.step
 
     @property
     def value(self) -> Tensor:
@@ -41,7 +41,7 @@ class Member:
     def slot(self) -> cascade.Slot:
         grad = self.layout.unwrap(self.weight.gradient())
         moments = {name: self.moment(name) for name in cascade.MOMENTS}
-        return cascade.Slot(self.point, grad, moments, float(self.group["lr"]))
+        return cascade.Slot(self.step, grad, moments, float(self.group["lr"]))
 
     def show(self, value: Tensor | None) -> None:
         """Put a value in the parameter, or with None its original one."""
@@ -57,8 +57,13 @@ class Member:
     def look_ahead(self, alpha: float) -> Tensor:
         """Move back towards the slow weights, and return the new ones."""
         fast = self.layout.unwrap(self.value)
-        point = CautiousPoint(self.weight.manifold, fast, None, memory=self.move.memory)
-        slow = self.move.keep_padding(safeguards.look_ahead(point, self.moment("slow"), alpha))
+        space, slow = (
+            self.weight.manifold.at(fast, None, self.move.space.memory),
+            self.moment("slow"),
+        )
+        if self.weight.curvatures:
+            slow = self.weight.manifold.projx(slow)  # the manifold may have changed since
+        slow = self.move.keep_padding(space.towards(slow, 1 - alpha))
         self.show(self.layout.wrap(slow))
         return slow.clone()
 
@@ -71,6 +76,6 @@ class Member:
         for name, value in moments.items():
             state[name] = self.layout.wrap(value) if value.ndim else value
         if moved or self._fresh:
-            state.update(self.move.memory)
+            state.update(self.move.warm_starts)
         self.weight.publish(self.value, state, moved=False)
         self._shown = None

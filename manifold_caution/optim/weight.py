@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from ..caution import CautiousManifold, CautiousPoint, Mask, as_cautious
+from ..caution import CautiousManifold, CautiousStep, Mask, as_cautious
 from ..kernels import Plan, plan
-from ..manifolds import Euclidean, Sphere
+from ..manifolds import Euclidean
 from ..manifolds.linalg import working_dtype
 from .constraints import Constraint
 from .layout import Layout, is_sharded, layout_of
@@ -24,6 +24,11 @@ KERNEL_MASKS: dict[Mask, int] = {
 }
 
 
+WARM_START = "warm_start."
+"""What comes before a warm start's name in the optimizer's state."""
+_UNPREFIXED = "singular_vector"  # its name in format 1, which distributed checkpoints look for
+
+
 @cache
 def _flat_space() -> CautiousManifold:
     return CautiousManifold(Euclidean())
@@ -33,16 +38,28 @@ class Weight:
     """A parameter with its manifold, and the name by which errors call it."""
 
     def __init__(self, param: Tensor, name: str, constraint: Constraint | None) -> None:
-        self.param, self.name, self.constraint = param, name, constraint
         given = getattr(param, "manifold", None) if constraint is None else constraint.manifold
-        self._given = given
+        self.__setstate__({"param": param, "name": name, "constraint": constraint, "_given": given})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: self.__dict__[key] for key in ("param", "name", "constraint", "_given")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.param: Tensor = state["param"]
+        self.name: str = state["name"]
+        self.constraint: Constraint | None = state["constraint"]
+        self._given = given = state["_given"]
         self.manifold = as_cautious(given) if isinstance(given, geoopt.Manifold) else _flat_space()
-        self.is_flat = self.manifold.is_flat
-        self.decays = self.is_flat or self.manifold.retraction == "decay"
-        """Whether decoupled weight decay applies. Under a hard constraint it does nothing."""
-        geometry, plugged = self.manifold.geometry, self.manifold.is_plugged
-        self.sphere = geometry if type(geometry) is Sphere and not plugged else None
+        form = self.manifold.kernel_form()
+        self.is_flat = form is not None and form.kind == "flat"
+        self.sphere = form if form is not None and form.kind == "sphere" else None
+        self.under_a_metric = not self.manifold.has_ambient_coordinates
+        self.curvatures = list(self.manifold.geometry.parameters())
+        """The manifold's own parameters, which may be trained."""
+        self.indirect_gradient: Tensor | None = None
+        """For such a parameter, the part of its gradient that `.grad` lacks."""
         self._version_checked = -1
+        self._curvature_versions: list[int] = []
 
     def is_under(self, record: Constraint | None) -> bool:
         """Whether this was built from the constraint as it is now."""
@@ -64,9 +81,20 @@ class Weight:
         if not self.is_flat and self.param._version != self._version_checked:
             self._check_on_manifold()
             self.mark_checked()
+        elif self.curvatures and self._curvature_versions != self._learnable_versions():
+            raise RuntimeError(
+                f"The curvature under {self.name} was changed outside this optimizer, so the "
+                "points could not follow it. Give the curvature to the optimizer that has the "
+                "weight, in a group of its own if it needs another rate."
+            )
+
+    def _learnable_versions(self) -> list[int]:
+        return [param._version for param in self.curvatures]
 
     def mark_checked(self) -> None:
         self._version_checked = self.param._version
+        if self.curvatures:
+            self._curvature_versions = self._learnable_versions()
 
     def _check_on_manifold(self) -> None:
         cure = "Call constrain() after initialising it."
@@ -107,7 +135,7 @@ class Weight:
         as_matrix = self.constraint is not None
         ndim = min(self.param.ndim, 2) if as_matrix else self.param.ndim
         rows_apart = self.is_flat and mask != "vector"
-        rows_apart |= self.sphere is not None and self.sphere.ndim < ndim
+        rows_apart |= self.sphere is not None and self.manifold.ndim < ndim
         return layout_of(self.param, as_matrix, rows_apart and not callable(mask))
 
     def value(self, state: State) -> Tensor:
@@ -137,7 +165,8 @@ class Weight:
         grad, dtype = self.param.grad.detach(), working_dtype(self.param.dtype)
         if grad.layout != torch.strided:
             grad = grad.to_dense()
-        return grad if grad.dtype == dtype else grad.to(dtype)
+        grad = grad if grad.dtype == dtype else grad.to(dtype)
+        return grad if self.indirect_gradient is None else grad + self.indirect_gradient
 
     def plan(self, mask: Mask, step: float, decay: float) -> Plan | None:
         """Describe the step to a fused kernel, or return None if it is beyond them."""
@@ -147,13 +176,13 @@ class Weight:
             return None
         if self.is_flat:
             return Plan(plan.FLAT, self.param.numel(), KERNEL_MASKS[mask], step, decay)
-        if self.sphere is None or self.manifold.retraction == "exp":
+        if self.sphere is None:
             return None
-        shape, axes = self.param.shape, self.sphere.ndim
+        shape, axes = self.param.shape, self.manifold.ndim
         if self.constraint is not None and len(shape) > 2:
             axes += len(shape) - 2
-        norm = plan.DRIFT if self.decays else self.sphere.radius or plan.KEEP
-        length, decay = shape[-axes:].numel(), decay * self.decays
+        norm = plan.DRIFT if self.sphere.drifts else self.sphere.radius or plan.KEEP
+        length, decay = shape[-axes:].numel(), decay * self.sphere.drifts
         return Plan(plan.SPHERE, length, KERNEL_MASKS[mask], step, decay, norm, True)
 
 
@@ -161,22 +190,31 @@ class Move:
     """The plain torch step of one weight, from `value` with the gradient `grad`.
 
     Tensors come and go in the parameter's own shape and sharding, except for directions, which
-    stay as the manifold sees them.
+    stay as the manifold sees them. Gradients and updates are in the tangent space's coordinates.
     """
 
     def __init__(
         self, weight: Weight, mask: Mask, state: State, value: Tensor, grad: Tensor
     ) -> None:
         self.weight, self.layout = weight, weight.layout(mask)
-        self.memory = {key: state[key] for key in ("singular_vector",) if key in state}
-        """What to add to the optimizer's state after the step."""
         self.grad = self.layout.unwrap(grad)
-        x = self.layout.unwrap(value)
-        self.point = CautiousPoint(weight.manifold, x, mask, 0, self.memory, self.layout.pool)
+        memory = {
+            key.removeprefix(WARM_START): kept
+            for key, kept in state.items()
+            if key.startswith(WARM_START) or key == _UNPREFIXED
+        }
+        self.space = weight.manifold.at(self.layout.unwrap(value), None, memory)
+        self.step = CautiousStep(self.space, mask, 0, self.layout.pool)
+
+    @property
+    def warm_starts(self) -> State:
+        """What to add to the optimizer's state after the step."""
+        kept = self.space.memory.items()
+        return {key if key == _UNPREFIXED else WARM_START + key: value for key, value in kept}
 
     @cached_property
     def covector(self) -> Tensor:
-        return self.point.covector(self.grad)
+        return self.space.covector(self.grad)
 
     def tangent_gradient(self) -> Tensor:
         """Return the Riemannian gradient, which is what an update rule must be fed.
@@ -184,18 +222,19 @@ class Move:
         Fed the Euclidean one, Adam scales each coordinate by a radial part that never goes to
         zero, and stalls short of the optimum.
         """
-        return self.layout.wrap(self.point.sharp(self.covector))
+        return self.layout.wrap(self.space.sharp(self.covector))
 
-    def direction(self, update: Tensor) -> Tensor:
-        direction = self.point.direction(self.layout.unwrap(update), self.grad, self.covector)
-        return self.keep_padding(direction)
+    def direction(self, update: Tensor, second_moment: Tensor | None = None) -> Tensor:
+        """Return the masked update. Pass the `second_moment` by whose root it was divided."""
+        update = self.layout.unwrap(update)
+        if second_moment is not None and self.weight.under_a_metric:
+            update = self.space.adapted(update, self.layout.unwrap(second_moment))
+        return self.keep_padding(self.step.direction(update, self.grad, self.covector))
 
     def arrival(self, displacement: Tensor, decay: float) -> Tensor:
         """Return the new value, after a tangent displacement and decoupled weight decay."""
-        point = self.keep_padding(self.point.retract(displacement))
-        if decay and self.weight.decays:
-            point = point.add(self.point.x, alpha=-decay)
-        return self.layout.wrap(point)
+        point = self.keep_padding(self.space.retract(displacement))
+        return self.layout.wrap(self.space.decayed(point, decay) if decay else point)
 
     def keep_padding(self, tensor: Tensor) -> Tensor:
         """Hold an embedding's padding row at zero, where the manifold mixes its rows."""
@@ -203,5 +242,5 @@ class Move:
         if record is None or record.padding_row is None or self.weight.manifold.ndim < 2:
             return tensor
         tensor = tensor.clone()
-        tensor[record.padding_row] *= self.point.x[record.padding_row].any()
+        tensor[record.padding_row] *= self.space.x[record.padding_row].any()
         return tensor

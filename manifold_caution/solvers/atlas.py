@@ -42,7 +42,7 @@ class AtlasMethod:
         strength = larger(scales.stiff, here.grad_norm / scales.size)
         self._unit = torch.as_tensor(where(strength > 0, strength / CURVATURE, 1.0))
         self._trace, self._backoff = torch.zeros_like(self._unit), torch.ones_like(self._unit)
-        self._moments = [cascade.first_moments(p.x, p.batch_dims) for p in here.points]
+        self._moments = [cascade.first_moments(s.space.x, s.batch_dims) for s in here.steps]
         self._slow = here.x
 
     def step(self, here: Iterate, active: Lanes, scales: Scales) -> tuple[Iterate, Lanes]:
@@ -51,15 +51,15 @@ class AtlasMethod:
         self._step += 1
         options, variables, step = self._options, here.variables, self._step
         if probe.is_due(step, options["probe_every"]):
-            draw = probe.Probe(here.points, 0, step)
+            draw = probe.Probe(here.steps, 0, step)
             images = variables.split(
                 here.hessian(scales.difference_step(1 / 2))(variables.join(draw.vectors))
             )
             self._trace = probe.next_trace(draw.estimate(images) / self._unit, self._trace)
         slots = [
-            cascade.Slot(point, g / cascade.spread(self._unit, g), moments, options["lr"])
-            for point, g, moments in zip(
-                here.points, variables.split(here.egrad), self._moments, strict=True
+            cascade.Slot(cautious, g / cascade.spread(self._unit, g), moments, options["lr"])
+            for cautious, g, moments in zip(
+                here.steps, variables.split(here.egrad), self._moments, strict=True
             )
         ]
         radius = probe.trust_radius(self._trace, options["probe_every"], options["min_radius"])
@@ -77,8 +77,8 @@ class AtlasMethod:
         there = here.merged(accepted, trial)
         if options["lookahead"] and step % options["lookahead_steps"] == 0 and some(accepted):
             x = variables.each(
-                lambda p, slow: safeguards.look_ahead(p, slow, options["lookahead_alpha"]),
-                there.points,
+                lambda space, slow: space.towards(slow, 1 - options["lookahead_alpha"]),
+                there.spaces,
                 self._slow,
             )
             averaged = there.problem.at(pick(accepted, x, there.x))

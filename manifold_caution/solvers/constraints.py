@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._arguments import as_tensor, choose, require
 from .lanes import dot
-from .objective import central_differences
+from .objective import differenced_gradient
 from .variables import Variables
 
 Pullback = Callable[[Tensor], Tensor]
@@ -38,7 +38,7 @@ class Constraint:
 
             def differenced(w: Tensor) -> Tensor:
                 weighted = lambda y: dot(self._values(variables.to_user(y)), w)  # noqa: E731
-                return central_differences(weighted, x, variables.eps)
+                return differenced_gradient(weighted, variables, x, variables.eps)
 
             return self._values(variables.to_user(x)), differenced
         leaves = [leaf.requires_grad_() for leaf in variables.leaves(x)]
@@ -74,6 +74,8 @@ class Constraint:
         variables, label = self.variables, f'{self.name}["jac"]'
         parts = []
         for block, jacobian in variables.pair(self.jac(variables.to_user(x), *self.args), label):
+            if block.manifold.takes_tuples:
+                jacobian = block.manifold.pack(jacobian, label)
             sparse = hasattr(jacobian, "toarray")
             jacobian = jacobian if sparse else as_tensor(jacobian, label).detach().to(x.device)
             expected = (*w.shape, int(np.prod(block.shape[w.ndim - 1 :])))

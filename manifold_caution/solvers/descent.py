@@ -3,10 +3,9 @@
 from typing import Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from ..caution import CautiousPoint
+from ..manifolds import TangentSpace
 from .directions import NO_GUESS, BarzilaiBorwein, Steepest
 from .lanes import Lanes, dot, norm, pick, scaled, smaller, some, where
 from .problem import Iterate, Secant
@@ -66,9 +65,9 @@ class ProjectedGradient:
         t = where(self._step > 0, t, scales.size / length)
         slack, pending = 0.0 if self._search.strict else scales.noise, active
         for _ in range(2 * TRIALS):
-            x = here.variables.each(_arc, here.points, scaled(where(active, -t, 0.0), d))
+            x = here.each("projected_step", scaled(where(active, -t, 0.0), d))
             trial = here.problem.at(pick(active & (t > 0), x, here.x))
-            promised = smaller(dot(pull, trial.x - here.x), 0.0)
+            promised = smaller(dot(pull, here.each("difference", trial.x)), 0.0)
             pending = pending & ~(trial.cost <= reference + SUFFICIENT * promised + slack)
             if not some(pending):
                 break
@@ -95,9 +94,9 @@ class AcrossKinks:
         self._smooth, self._projected = smooth, projected
 
     def step(self, here: Iterate, active: Lanes, scales: Scales) -> tuple[Iterate, Lanes]:
-        lanes = here.variables.lanes
-        ties = [point.space.ties().reshape(*lanes, -1).any(-1) for point in here.points]
-        projected = active & torch.stack(ties).any(0).numpy(force=True)[()]
+        if here.kinks is None:
+            return self._smooth.step(here, active, scales)
+        projected = active & here.kinks
         if some(active & ~projected):
             here, failed = self._smooth.step(here, active & ~projected, scales)
             projected = projected | failed
@@ -108,7 +107,8 @@ class AcrossKinks:
 
     def learn(self, secant: Secant) -> None:
         self._smooth.learn(secant)
-        self._projected.learn(secant)
+        if secant.after.kinks is not None:
+            self._projected.learn(secant)
 
     def forget(self, lanes: Lanes) -> None:
         self._smooth.forget(lanes)
@@ -118,11 +118,7 @@ class AcrossKinks:
 def _pull(here: Iterate) -> Tensor:
     """Return the Euclidean gradient for variables with kinks, and g⊥ for the others."""
 
-    def choose(point: CautiousPoint, egrad: Tensor, covector: Tensor) -> Tensor:
-        return egrad if point.manifold.kinked and point.manifold.projection is None else covector
+    def choose(space: TangentSpace, whole: Tensor, tangent: Tensor) -> Tensor:
+        return tangent if space.kinks() is None else whole
 
-    return here.variables.each(choose, here.points, here.egrad, here.covector)
-
-
-def _arc(point: CautiousPoint, v: Tensor) -> Tensor:
-    return point.manifold.projx(point.x + v) if point.manifold.kinked else point.retract(v)
+    return here.variables.each(choose, here.spaces, here.pull, here.covector)

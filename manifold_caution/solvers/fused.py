@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from ..kernels import backend
-from ..manifolds import Grassmann, Sphere, Stiefel
-from .lanes import Lanes
+from .lanes import Lanes, dot, norm
 from .objective import Differentiable
 from .problem import Iterate, Problem, Secant
 
@@ -26,31 +25,26 @@ def make_problem(
     """Return the problem, on the kernels if they cover it."""
     variables = objective.variables
     block, manifold = variables.blocks[0], variables.blocks[0].manifold
-    geometry, shape = manifold.geometry, block.shape[len(block.shape) - manifold.ndim :]
-    plain = manifold.projection is None and manifold.retraction in (None, "normalize", "qr")
+    form, shape = manifold.kernel_form(), block.shape[len(block.shape) - manifold.ndim :]
     suits = len(variables.blocks) == 1 and block.dtype == torch.float64 and variables.given.is_cpu
-    if not (fused and plain and suits and preconditioner is None and block.length <= LARGEST):
+    if not (fused and form and suits and preconditioner is None and block.length <= LARGEST):
         return Problem(objective, preconditioner)
-    if type(geometry) is Sphere and geometry.radius is not None:
-        return FusedProblem(objective, Sphere, 1, int(np.prod(shape)), geometry.radius)
-    if type(geometry) in (Stiefel, Grassmann) and shape[1] <= shape[0] <= LARGEST / shape[1] ** 2:
-        return FusedProblem(objective, type(geometry), shape[0], shape[1], 1.0)
+    if form.kind == "sphere" and form.radius is not None:
+        return FusedProblem(objective, form.kind, 1, int(np.prod(shape)), form.radius)
+    if form.kind in ("stiefel", "grassmann") and shape[1] <= shape[0] <= LARGEST / shape[1] ** 2:
+        return FusedProblem(objective, form.kind, shape[0], shape[1], 1.0)
     return Problem(objective, preconditioner)
 
 
 class FusedProblem(Problem):
     def __init__(
-        self, objective: Differentiable, kind: type, rows: int, columns: int, radius: float
+        self, objective: Differentiable, kind: str, rows: int, columns: int, radius: float
     ) -> None:
         super().__init__(objective)
         self.kernels, self.radius, lanes = backend("solver"), radius, self.variables.lanes
         points = self.variables.blocks[0].points
-        codes: dict[type, int] = {
-            Sphere: self.kernels.SPHERE,
-            Stiefel: self.kernels.STIEFEL,
-            Grassmann: self.kernels.GRASSMANN,
-        }
-        self.shape = (codes[kind], lanes[0] if lanes else 1, points, rows, columns)
+        code = getattr(self.kernels, kind.upper())
+        self.shape = (code, lanes[0] if lanes else 1, points, rows, columns)
 
     def iterate(self, x: Tensor, cost: Lanes, egrad: Tensor) -> Iterate:
         return FusedIterate(self, x, cost, egrad)
@@ -85,6 +79,26 @@ class FusedIterate(Iterate):
     def project(self, v: Tensor) -> Tensor:
         problem = self.problem
         return problem.tensor(problem.kernels.project(self._x, flat(v), problem.shape))
+
+    kinks = None
+
+    def face(self, v: Tensor) -> Tensor:
+        return self.project(v)
+
+    def sharp(self, c: Tensor) -> Tensor:
+        return c
+
+    def length(self, v: Tensor) -> Lanes:
+        return norm(v)
+
+    def magnitudes(self) -> list[tuple[Lanes, bool]]:
+        return [(self.x_norm, True)]
+
+    def pull_norm(self) -> Lanes:
+        return self.egrad_norm
+
+    def slope_at(self, there: Iterate, d: Tensor, t: Lanes) -> Lanes:
+        return dot(there.covector, d)
 
     def restrict(self, c: Tensor) -> Tensor:
         return self.project(c)

@@ -48,13 +48,7 @@ class Recipe:
         method = self.make(**own)
         if self.search is not None:
             method = Descent(method, self._search(options.get("line_search", self.search)))
-        if not problem.variables.kinked:
-            return method
         projected = ProjectedGradient(self._search("armijo" if self.strict else "non-monotone"))
-        if self.make is BarzilaiBorwein and not (
-            options or problem.masked or problem.preconditioner
-        ):
-            return projected
         return AcrossKinks(method, projected)
 
     def _search(self, name: str) -> Search:

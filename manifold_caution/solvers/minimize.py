@@ -55,7 +55,7 @@ def minimize(
         manifold: A manifold, or a tuple or dict of them that matches `x0`.
         args: More arguments for `fun`, `jac` and `hessp`.
         method: "gradient-descent", "momentum", "cg", "bb", "lbfgs", "trust-regions" or "atlas".
-            The default is "lbfgs", or a projected "bb" on the SpectralSphere.
+            The default is "lbfgs".
         jac: The Euclidean gradient, `jac(x, *args)`, or True if `fun` returns (cost, gradient).
             Without it, a NumPy cost is differenced, at 2n evaluations a gradient.
         hessp: The Euclidean Hessian's product with a vector, `hessp(x, v, *args)`.
@@ -89,7 +89,7 @@ def minimize(
             # was up to 17 times slower than leaving the cores to the user's cost.
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
-        name = choose("method", method or ("bb" if variables.kinked else "lbfgs"), METHODS)
+        name = choose("method", method or "lbfgs", METHODS)
         recipe = METHODS[name]
         maxiter = recipe.maxiter if maxiter is None else maxiter
         require(0 <= maxiter < math.inf and maxiter == int(maxiter), "maxiter", maxiter, "a count")
@@ -143,7 +143,7 @@ def _assign_masks(variables: Variables, method: str, mask: Mask) -> None:
     for block in variables.blocks:
         choice = mask
         if mask == "auto":
-            framed = "householder" if block.manifold.has_frame else "tangent"
+            framed = "householder" if block.manifold.has_householder_frame else "tangent"
             choice = framed if METHODS[method].masked else None
         block.mask = block.manifold.resolve_mask(choice)
     masked = any(block.mask is not None for block in variables.blocks)

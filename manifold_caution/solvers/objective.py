@@ -71,7 +71,7 @@ class Objective:
                 output = self.jac(self.variables.to_user(x), *self.args)
             return self.variables.from_user(output, "jac's result")
         if self.variables.numpy and not self.jac:
-            return central_differences(self.value, x, self.eps)
+            return differenced_gradient(self.value, self.variables, x, self.eps)
         return self.value_and_gradient(x)[1]
 
     def hessian(self, x: Tensor, autograd: bool) -> Product | None:
@@ -162,13 +162,31 @@ class Objective:
         return cost.real.astype(np.float64).reshape(lanes)[()]
 
 
-def central_differences(value: Callable[[Tensor], Lanes], x: Tensor, eps: float) -> Tensor:
-    """Estimate a gradient from 2n evaluations."""
-    gradient, widths = torch.empty_like(x), eps ** (1 / 3) * x.abs().clamp_min(1)
+def differenced_gradient(
+    value: Callable[[Tensor], Lanes], variables: Variables, x: Tensor, eps: float
+) -> Tensor:
+    """Estimate a gradient from 2n evaluations, all of them on the manifold."""
+    spaces = variables.spaces(x)
+    stencils = [space.stencil(eps ** (1 / 3)) for space in spaces]
+    steps = variables.join(
+        [
+            h * (1 + 1j) if s.x.is_complex() else h
+            for s, (h, _) in zip(spaces, stencils, strict=True)
+        ]
+    )
+    inward = variables.join(
+        [0 * s.x if w is None else w for s, (_, w) in zip(spaces, stencils, strict=True)]
+    )
+
+    def at(v: Tensor) -> Lanes:
+        return value(variables.each(lambda space, v: space.neighbour(v), spaces, v))
+
+    one_sided, slopes = any(w is not None for _, w in stencils), 0 * x
+    base = 4 * at(inward) - at(2 * inward) if one_sided else None
     for i in range(x.shape[-1]):
-        ahead, behind = x.clone(), x.clone()
-        ahead[..., i] += widths[..., i]
-        behind[..., i] -= widths[..., i]
-        rise = torch.as_tensor(value(ahead) - value(behind))
-        gradient[..., i] = rise / (ahead[..., i] - behind[..., i])
-    return gradient
+        v = torch.zeros_like(x)
+        v[..., i] = steps[..., i]
+        rise = at(v) - at(-v) if base is None else 4 * at(inward + v) - at(2 * (inward + v)) - base
+        slopes[..., i] = torch.as_tensor(rise)
+    slopes = torch.where(steps > 0, slopes / (2 * steps), 0)
+    return variables.each(lambda space, c: space.pushforward(c), spaces, slopes)

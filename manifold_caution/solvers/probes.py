@@ -58,6 +58,9 @@ def escape(here: Iterate, lanes: Lanes, scales: Scales, steps: int) -> tuple[Ite
     length = here.length(v)
     v, bent = scaled(1 / length, v), bent / (length * length)
     v = scaled(where(dot(here.covector, v) > 0, -1.0, 1.0), v)
+    # On a bound that the gradient does not press, only one way may be open.
+    forward, backward = -here.project(-v), -here.project(v)
+    v = pick(norm(backward) > 1.01 * norm(forward), backward, forward)
     pending = lanes & (bent < -_resolution(scales) * scales.stiff)
     left, t = pending, scales.size / 2
     for _ in range(8):
@@ -85,18 +88,11 @@ def _least_curvature(
     here: Iterate, lanes: Lanes, scales: Scales, steps: int
 ) -> tuple[Lanes, Tensor] | None:
     """Return the least curvature seen, per unit Euclidean norm, and where. None if not negative."""
-    kinked, width = here.variables.kinked, scales.difference_step(1 / 2)
-
-    def mapping_change(v: Tensor) -> Tensor:
-        h = width / larger(norm(v), 1e-3)
-        return scaled(1 / h, here.along(v, h).covector - here.covector)
-
-    # There is no Hessian at a kink, but the gradient mapping's derivative plays its part.
-    hessian = mapping_change if kinked else here.hessian(width, autograd=False)
+    hessian = here.hessian(scales.difference_step(1 / 2), autograd=False)
     unit = where(scales.stiff > 0, scales.stiff, np.float64(1))
 
     def operator(v: Tensor) -> Tensor:
-        image = scaled(1 / unit, hessian(v if kinked else here.project(v)))
+        image = scaled(1 / unit, hessian(here.face(v)))
         return pick(lanes, image, torch.zeros_like(image)) if some(~lanes) else image
 
     lanczos = Lanczos(operator, here.random_tangent(seed=2))
@@ -104,11 +100,11 @@ def _least_curvature(
     while len(lanczos) < steps:
         lanczos.extend(min(40, steps - len(lanczos)))
         shifted = lanczos.projected()
-        shifted.diagonal(dim1=-2, dim2=-1).add_(_resolution(scales) * here.variables.ambient_metric)
+        shifted.diagonal(dim1=-2, dim2=-1).add_(_resolution(scales))
         indefinite = torch.linalg.cholesky_ex(shifted).info.any()
         if indefinite and not here.variables.lanes:
             break
     if not indefinite:
         return None
     value, vector, _ = lanczos.ritz(0)
-    return to_host(value) * unit, vector if kinked else here.project(vector)
+    return to_host(value) * unit, here.face(vector)

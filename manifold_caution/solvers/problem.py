@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..caution import CautiousPoint
-from ..manifolds import linalg
-from .lanes import Lanes, dot, full, norm, pick, plus, scaled, some, to_host, where
+from ..caution import CautiousStep
+from ..manifolds import TangentSpace, linalg
+from .lanes import Lanes, dot, full, norm, pick, scaled, some, to_host, where
 from .objective import Differentiable
 
 _NAN = np.float64("nan")
@@ -29,13 +29,13 @@ class Problem:
 
 
 class Iterate:
-    """A point with its cost and gradient. Vectors are flat, and cover all the variables.
+    """A point with its cost and gradient. Vectors are flat, and in the spaces' coordinates.
 
     Attributes:
         cost: NaN wherever the cost or its gradient is not finite.
         egrad: The Euclidean gradient.
-        covector: g⊥, whose dot product with a tangent vector is the slope along it. On a manifold
-            with kinks it is the gradient mapping, which is zero at an optimum on a kink too.
+        covector: g⊥, whose dot product with a tangent vector is the slope along it. It is zero at
+            an optimum on a kink too.
         gradient: The Riemannian gradient.
     """
 
@@ -45,49 +45,89 @@ class Iterate:
         self.cost = where((abs(cost) < np.inf) & (self.grad_norm < np.inf), cost, _NAN)
 
     def _settle(self) -> None:
-        mapping = _gradient_mapping if self.variables.kinked else CautiousPoint.covector
-        self.covector = self._each(mapping, self.egrad)
+        self.covector = self.each("stationarity", self.egrad)
         self.gradient = self.sharp(self.covector)
         self.grad_norm = np.sqrt(abs(dot(self.covector, self.gradient)))
         self.x_norm, self.egrad_norm = norm(self.x), norm(self.egrad)
 
     @cached_property
-    def points(self) -> list[CautiousPoint]:
-        variables = self.variables
+    def spaces(self) -> list[TangentSpace]:
+        return self.variables.spaces(self.x)
+
+    @cached_property
+    def steps(self) -> list[CautiousStep]:
+        pairs = zip(self.spaces, self.variables.blocks, strict=True)
         return [
-            CautiousPoint(block.manifold, part, block.mask, variables.batch_dims)
-            for block, part in zip(variables.blocks, variables.split(self.x), strict=True)
+            CautiousStep(space, block.mask, self.variables.batch_dims) for space, block in pairs
         ]
 
-    def _each(self, function: Callable[..., Tensor], *flats: Tensor) -> Tensor:
-        return self.variables.each(function, self.points, *flats)
+    def each(self, method: str, *flats: Tensor) -> Tensor:
+        """Call a method of each variable's tangent space."""
+        return self.variables.each(lambda s, *v: getattr(s, method)(*v), self.spaces, *flats)
+
+    @cached_property
+    def pull(self) -> Tensor:
+        """The whole gradient in coordinates, of which `covector` is the tangent part."""
+        return self.each("pullback", self.egrad)
+
+    @cached_property
+    def kinks(self) -> Lanes | None:
+        """Whether each problem is at a kink, or None if all its manifolds are smooth."""
+        found = [kinks for space in self.spaces if (kinks := space.kinks()) is not None]
+        rows = [kinks.reshape(*self.variables.lanes, -1) for kinks in found]
+        return torch.cat(rows, -1).any(-1).numpy(force=True)[()] if rows else None
+
+    def magnitudes(self) -> list[tuple[Lanes, bool]]:
+        """Return each variable's size, and whether that is a true scale."""
+        lanes = self.variables.lanes
+        return [
+            (norm(linalg.real_view(s.magnitudes).reshape(*lanes, -1)), s.has_length_scale)
+            for s in self.spaces
+        ]
+
+    def pull_norm(self) -> Lanes:
+        return norm(self.pull)
 
     def project(self, v: Tensor) -> Tensor:
-        return self._each(CautiousPoint.project, v)
+        return self.each("project", v)
+
+    def face(self, v: Tensor) -> Tensor:
+        """Project on the linear space in which the Hessian acts."""
+        return self.each("face", v, self.egrad)
 
     def restrict(self, c: Tensor) -> Tensor:
         """Drop the part of a covector that no tangent vector sees."""
-        return self._each(CautiousPoint.covector, c)
+        return self.each("restrict", c)
 
     def sharp(self, c: Tensor) -> Tensor:
-        return c if self.variables.ambient_metric else self._each(CautiousPoint.sharp, c)
+        return self.each("sharp", c)
 
     def length(self, v: Tensor) -> Lanes:
         """Return the norm of a tangent vector in the metric."""
-        if self.variables.ambient_metric:
-            return norm(v)
-        return np.sqrt(abs(dot(v, self._each(lambda p, v: p.manifold.flat(p.x, v), v))))
+        plain = norm(v)
+        parts = self.variables.split(scaled(where(plain > 0, 1 / plain, 1.0), v))
+        squares = (s.squared_norm(part) for s, part in zip(self.spaces, parts, strict=True))
+        lanes = self.variables.lanes
+        return plain * np.sqrt(abs(sum(to_host(s.reshape(*lanes, -1).sum(-1)) for s in squares)))
+
+    def slope_at(self, there: "Iterate", d: Tensor, t: Lanes) -> Lanes:
+        """Return the slope of the cost where the retraction's curve along `d` reaches `there`."""
+        velocity = self.variables.each(
+            lambda pair, v: pair[0].velocity(v, pair[1]),
+            list(zip(self.spaces, there.spaces, strict=True)),
+            scaled(t, d),
+        )
+        return where(t > 0, dot(there.covector, velocity) / t, dot(there.covector, d))
 
     def precondition(self, c: Tensor) -> Tensor:
         """Turn a covector into a vector, by the metric and then the user's preconditioner."""
         given, variables = self.problem.preconditioner, self.variables
-        if given is None and variables.ambient_metric:
-            return c
-        v = self.sharp(self.restrict(c))
         if given is None:
-            return v
+            return self.sharp(c)
+        v = self.each("vector", self.sharp(self.restrict(c)))
         output = given(variables.to_user(self.x), variables.to_user(v))
-        return self.project(variables.from_user(output, "The preconditioner's result"))
+        output = variables.from_user(output, "The preconditioner's result")
+        return self.project(self.each("coordinates", output))
 
     @cached_property
     def uphill(self) -> Tensor:
@@ -98,12 +138,11 @@ class Iterate:
         """Return the tangent direction that the masks make of `update`."""
         if not self.problem.masked:
             return self.project(update)
-        known = () if self.variables.kinked else (self.covector,)
-        return self._each(CautiousPoint.direction, update, self.egrad, *known)
+        return self.variables.each(CautiousStep.direction, self.steps, update, self.egrad)
 
     def kept_share(self) -> Lanes:
         """Return the share of coordinates that the masks kept of the last update from here."""
-        counts = [point.counts for point in self.points if point.counts is not None]
+        counts = [step.counts for step in self.steps if step.counts is not None]
         if not counts:
             return full(self.variables.lanes, 1.0)
         kept, voters = to_host(torch.stack(counts).sum(0))
@@ -114,7 +153,7 @@ class Iterate:
         v, still = scaled(t, v), t == 0
         if some(still):
             v = pick(still, torch.zeros_like(v), v)
-        return pick(still, self.x, self._each(CautiousPoint.retract, v))
+        return pick(still, self.x, self.each("retract", v))
 
     def along(self, v: Tensor, t: Lanes) -> "Iterate":
         """Evaluate the point reached along t·v."""
@@ -128,10 +167,8 @@ class Iterate:
         return dot(self.covector + there.covector, v) / 2
 
     def since(self, before: "Iterate") -> "Secant":
-        s, y = self.x - before.x, self.covector - before.covector
-        # With the ambient metric the normal parts are of second order, and need no transport.
-        if not self.variables.ambient_metric:
-            s, y = self.project(s), self.restrict(y)
+        # Frames vary smoothly, so coordinates are carried from point to point as they are.
+        s, y = before.each("difference", self.x), self.covector - before.covector
         return Secant(before, self, s, y, self.length(s), dot(s, y), abs(dot(y, self.sharp(y))))
 
     def merged(self, flags: Lanes, other: "Iterate") -> "Iterate":
@@ -157,20 +194,19 @@ class Iterate:
         exact = objective.hessian(self.x, autograd)
 
         def apply(v: Tensor) -> Tensor:
-            product = None if exact is None else exact(v)
+            product = None if exact is None else exact(self.each("vector", v))
             # Second derivatives of norms and eigenvalues can be NaN where the cost is smooth.
             if product is None or (
                 autograd and some(np.isnan(dot(product, v)) & (self.cost == self.cost))
             ):
                 h = where((length := self.length(v)) > 0, width / length, 1.0)
-                # So short a step leaves the manifold by no more than rounding does.
-                product = scaled(1 / h, objective.gradient(plus(self.x, h, v)) - self.egrad)
+                product = scaled(1 / h, objective.gradient(self.retract(v, h)) - self.egrad)
             return self._bent(product, v)
 
         return apply
 
     def _bent(self, product: Tensor, v: Tensor) -> Tensor:
-        return self._each(CautiousPoint.hessian, self.egrad, product, v)
+        return self.each("hessian", self.egrad, product, v)
 
 
 class Secant:
@@ -196,17 +232,3 @@ class Secant:
         if self.after.problem.preconditioner is None:
             return self.sy / self.yy
         return self.sy / dot(self.y, self.after.precondition(self.y))
-
-
-def _gradient_mapping(point: CautiousPoint, g: Tensor) -> Tensor:
-    """Return (x − nearest(x − t·g)) / t, which tends to g⊥ with t but also sees nearby kinks."""
-    if not point.manifold.kinked:
-        return point.covector(g)
-    x, ndim = point.x, point.manifold.ndim
-    if point.manifold.projection is not None:
-        g = point.covector(g)
-    # The step is long enough to stand clear of rounding, and too short to reach another face.
-    reach = torch.finfo(x.dtype).eps ** 0.25 * linalg.dot(x, x, ndim).sqrt()
-    direction = linalg.unit(g, ndim)
-    strength = linalg.dot(direction, g, ndim)
-    return (x - point.manifold.geometry.projx(x - reach * direction)) * (strength / reach)

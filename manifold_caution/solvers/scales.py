@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .lanes import Lanes, full, larger, norm, smaller, where
+from .lanes import Lanes, full, larger, smaller, where
 from .problem import Iterate, Secant
 
 
@@ -32,17 +32,14 @@ class Scales:
         self.stride = self.size / 8
 
     def _measure_lengths(self, here: Iterate) -> None:
-        blocks, square, self.detail = here.variables.blocks, 0.0, np.inf
-        for index, block in enumerate(blocks):
-            if block.is_curved:  # its norm says nothing, and its radius of curvature is about 1
-                length = detail = np.sqrt(block.points)
-            else:
-                length = detail = here.x_norm if len(blocks) == 1 else norm(here.x[..., block.span])
-                if not block.is_compact:
-                    # Its units are unknown. It may pass through zero, or sit far from it.
-                    peak = self._peak_norms[index] = larger(length, self._peak_norms[index])
-                    detail = where(peak > 0, smaller(peak, 1.0), 1.0)
-                    length = larger(length, detail)
+        square, self.detail = 0.0, np.inf
+        for index, (length, is_scale) in enumerate(here.magnitudes()):
+            detail = length
+            if not is_scale:
+                # Its units are unknown. It may pass through zero, or sit far from it.
+                peak = self._peak_norms[index] = larger(length, self._peak_norms[index])
+                detail = where(peak > 0, smaller(peak, 1.0), 1.0)
+                length = larger(length, detail)
             square, self.detail = square + length * length, smaller(detail, self.detail)
         self.size = square**0.5
 
@@ -60,9 +57,7 @@ class Scales:
         hidden = self.stiff * self.size * self.size
         self.noise = 4 * self.eps * (terms + smaller(hidden, 16 * self._peak_cost))
         self.worst_noise = 4 * self.eps * (terms + hidden)
-        self.gradient_noise = self.eps * egrad_norm
-        if not here.variables.ambient_metric:
-            self.gradient_noise *= larger(here.grad_norm / norm(here.covector), 0.0)
+        self.gradient_noise = self.eps * here.pull_norm()
 
     def learn(self, secant: Secant) -> None:
         moved = secant.moved

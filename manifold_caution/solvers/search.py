@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from .lanes import Lanes, dot, larger, norm, smaller, some, where
+from .lanes import Lanes, larger, smaller, some, where
 from .problem import Iterate
 from .scales import Scales
 
@@ -58,7 +58,7 @@ class Search:
         pending, best, best_rise = active, zero, np.inf
         for attempt in itertools.count(1):
             trial = here.along(d, t)
-            rise, end_slope = trial.cost - here.cost, _slope(here, trial, d, t)
+            rise, end_slope = trial.cost - here.cost, here.slope_at(trial, d, t)
             # Once the cost cannot tell two points apart, the slopes still can (Hager and Zhang).
             blind = abs(rise) <= noise
             lower = trial.cost <= reference + SUFFICIENT * t * slope
@@ -92,16 +92,6 @@ class Search:
             if not some(pending):
                 break
         return here.along(d, t) if some(t > 0) else here, active & (t == 0)
-
-
-def _slope(here: Iterate, trial: Iterate, d: Tensor, t: Lanes) -> Lanes:
-    """Return the slope of the cost where the retraction's curve reaches `trial`."""
-    slope = dot(trial.covector, d)
-    if here.variables.ambient_metric:
-        return slope
-    # There the velocity can turn far from d. This one is exact for a parabola.
-    curved = 2 * dot(trial.covector, trial.x - here.x) / t - slope
-    return where(t * norm(d) > 1e-2 * norm(here.x), curved, slope)
 
 
 def _next_step(low: tuple, high: tuple, first_slope: Lanes, noise: Lanes) -> Lanes:

@@ -7,11 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arguments import as_tensor
 from ..caution import CautiousManifold, Mask, as_cautious
-from ..manifolds import SpectralSphere, Sphere
-from ..manifolds.linalg import all_finite, largest, real_view, working_dtype
-from ..manifolds.stiefel import Orthonormal
+from ..manifolds import TangentSpace
+from ..manifolds.linalg import all_finite, real_view, working_dtype
 
 
 class Block:
@@ -27,8 +25,7 @@ class Block:
         self.length = value.shape[batch_dims:].numel() * (1 + self.is_complex)
         self.span = slice(start, start + self.length)
         self.points = value.shape[batch_dims : value.ndim - manifold.ndim].numel()
-        self.is_curved = not manifold.geometry.ambient_metric
-        self.is_compact = isinstance(manifold.geometry, Sphere | SpectralSphere | Orthonormal)
+        self.memory: dict[str, Tensor] = {}
         self.mask: Mask = None
 
 
@@ -40,21 +37,25 @@ class Variables:
         given = list(_leaves(self._template, x0, name))
         if not given:
             raise ValueError(f"{name} has no variables.")
-        self.numpy = not any(isinstance(value, Tensor) for _, _, value in given)
-        tensors = [as_tensor(value, label).detach() for label, _, value in given]
+        values = [
+            v
+            for *_, value in given
+            for v in (value if isinstance(value, tuple | list) else (value,))
+        ]
+        self.numpy = not any(isinstance(value, Tensor) for value in values)
+        bound = [as_cautious(on).bind(value, label) for label, on, value in given]
+        tensors = [tensor.detach() for _, tensor in bound]
         self.batch_dims, self.lanes = int(batch), tuple(tensors[0].shape[: int(batch)])
         self.blocks: list[Block] = []
         self.length = 0
-        for (label, on, _), tensor in zip(given, tensors, strict=True):
-            self._check(label, tensor, cautious := as_cautious(on))
+        for (label, *_), (cautious, _), tensor in zip(given, bound, tensors, strict=True):
+            self._check(label, tensor, cautious)
             self.blocks.append(Block(label, tensor, cautious, self.batch_dims, self.length))
             self.length += self.blocks[-1].length
         reals = [tensor.real.dtype for tensor in tensors]
         self.eps = max(torch.finfo(dtype).eps for dtype in reals)
         self.dtype = max(map(working_dtype, reals), key=lambda dtype: dtype.itemsize)
-        self.device = next((v.device for _, _, v in given if isinstance(v, Tensor)), "cpu")
-        self.kinked = any(block.manifold.kinked for block in self.blocks)
-        self.ambient_metric = all(block.manifold.ambient_metric for block in self.blocks)
+        self.device = next((v.device for v in values if isinstance(v, Tensor)), "cpu")
         self._single = not isinstance(self._template, dict | tuple | list)
         # One real variable, the usual case, takes shortcuts. This is its shape.
         self._sole_shape = (
@@ -65,11 +66,6 @@ class Variables:
         """The starting point as it was given, which may be off the manifold."""
 
     def _check(self, name: str, value: Tensor, manifold: CautiousManifold) -> None:
-        if manifold.retraction == "decay":
-            raise ValueError(
-                'The "decay" retraction leaves the sphere, and only an optimizer\'s weight decay '
-                'pulls it back. Use "normalize" or "exp" here.'
-            )
         manifold.check_form(value, name)
         if not value.numel():
             raise ValueError(f"{name} has shape {tuple(value.shape)}, with no entries.")
@@ -86,14 +82,15 @@ class Variables:
         points = []
         for block, x in zip(self.blocks, self.split(self.given), strict=True):
             manifold = block.manifold
+            manifold.check_start(x, block.name)
             points.append(manifold.projx(x))
-            if block.is_compact and (largest(x, manifold.ndim) == 0).any():
-                raise ValueError(
-                    f"{block.name} has a point that is all zeros, which has no nearest point on "
-                    f"{manifold.geometry!r}. Start from manifold.random(...)."
-                )
             manifold.check(points[-1], block.name, "Start from manifold.random(...).")
         return self.flatten(points)
+
+    def spaces(self, x: Tensor) -> list[TangentSpace]:
+        """Return each variable's tangent space."""
+        pairs = zip(self.blocks, self.split(x), strict=True)
+        return [block.manifold.at(part, None, block.memory) for block, part in pairs]
 
     def split(self, flat: Tensor) -> list[Tensor]:
         """Return each variable's part of a flat vector, in its shape."""
@@ -128,12 +125,13 @@ class Variables:
 
     def nest(self, leaves: list[Any]) -> Any:
         """Put one value for each variable in the user's structure."""
+        leaves = [b.manifold.unpack(leaf) for b, leaf in zip(self.blocks, leaves, strict=True)]
         return leaves[0] if self._single else _rebuild(self._template, iter(leaves))
 
     def to_user(self, flat: Tensor) -> Any:
         """Return a copy in the user's own form, which their functions are free to overwrite."""
         if self.numpy and self._sole_shape is not None:
-            return flat.numpy().reshape(self._sole_shape).copy()
+            return self.nest([flat.numpy().reshape(self._sole_shape).copy()])
         leaves = self.leaves(flat)
         return self.nest([leaf.numpy() for leaf in leaves] if self.numpy else leaves)
 
@@ -155,7 +153,7 @@ class Variables:
         parts = []
         for block, leaf in self.pair(value, name):
             label = name if self._single else f"{name} for {block.name}"
-            part = as_tensor(leaf.toarray() if hasattr(leaf, "toarray") else leaf, label)
+            part = block.manifold.pack(leaf, label)
             if part.shape != block.shape:
                 raise ValueError(
                     f"{label} has shape {tuple(part.shape)}, but must have the shape of "
@@ -189,7 +187,8 @@ def _spread(manifold: Any, x0: Any) -> Any:
         return manifold
     if isinstance(x0, Mapping):
         return dict.fromkeys(x0, manifold)
-    if isinstance(x0, tuple) and x0 and all(getattr(x, "ndim", 0) for x in x0):
+    several = isinstance(x0, tuple) and x0 and all(getattr(x, "ndim", 0) for x in x0)
+    if several and not as_cautious(manifold).takes_tuples:
         return (manifold,) * len(x0)
     return manifold
 

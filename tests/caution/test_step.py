@@ -159,7 +159,7 @@ def test_half_precision_is_stepped_in_float32(dtype, name):
 
 @pytest.mark.parametrize("mask", MASKS)
 def test_arguments_are_left_as_they_were(mask):
-    manifold = geoopt.Euclidean() if mask == "householder" else geoopt.Lorentz()
+    manifold = geoopt.Lorentz()
     given = [geoopt.Lorentz().projx(torch.randn(4)), torch.randn(4), torch.randn(4)]
     copies = [t.clone() for t in given]
     mc.CautiousManifold(manifold, mask).direction(*given).zero_()
@@ -177,11 +177,11 @@ E1 = torch.eye(3)[0]
         (lambda: on_sphere(retraction="qr"), "'qr'. Choose from 'normalize', 'exp'"),
         (lambda: on_sphere(retraction="decay"), r"Use Sphere\(radius=None\)"),
         (
-            lambda: mc.CautiousManifold(geoopt.Lorentz(), "householder"),
-            'Lorentz.*no Householder.*mask="tangent"',
+            lambda: mc.CautiousManifold(mc.Simplex(), "householder"),
+            'Simplex.*no Householder.*mask="tangent"',
         ),
         (lambda: mc.CautiousManifold(mc.Sphere), "Call it"),
-        (lambda: mc.Sphere(-1), "radius must be positive"),
+        (lambda: mc.Sphere(-1.0), "radius must be positive"),
         (
             lambda: on_sphere().direction(2 * E1, E1, E1),
             r"x is not on Sphere\(\) \(.* = 1\).*projx",

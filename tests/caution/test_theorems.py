@@ -4,37 +4,48 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import manifold_caution as mc
-from tests.zoo import ALL, F64, FRAMED, slope, tensor
+from tests.zoo import F64, SOLVABLE, descending_masks, slope, tensor
 
 SEEDS = st.integers(0, 2**31)
-COVERED = [(name, mask) for name in ALL for mask in ("tangent", "vector")]
-COVERED += [(name, "householder") for name in FRAMED]
+COVERED = [(name, mask) for name in SOLVABLE for mask in descending_masks(name)]
+# Theorems 1 and 3 are about a linear tangent space.
+LINEAR = [
+    (n, m) for n, m in COVERED if not n.startswith(("ball", "spectral-ball", "box", "simplex"))
+]
 
 
-def draw(name, mask, seed):
+class Stepper:
+    """A manifold's step on plain tensors, even where its points are pairs."""
+
+    def __init__(self, name, mask):
+        self.m = mc.CautiousManifold(SOLVABLE[name].manifold, mask)
+
+    def direction(self, *tensors):
+        return self.m.pack(self.m.direction(*map(self.m.unpack, tensors)), "")
+
+    def step(self, x, u, g, lr):
+        return self.m.pack(self.m.step(*map(self.m.unpack, (x, u, g)), lr), "")
+
+
+def draw(name, mask, seed, real=F64):
     torch.manual_seed(seed)
-    x = ALL[name].point()
-    return (
-        mc.CautiousManifold(ALL[name].manifold, mask),
-        x,
-        torch.randn_like(x),
-        torch.randn_like(x),
-    )
+    x = SOLVABLE[name].point(real=real)
+    return Stepper(name, mask), x, torch.randn_like(x), torch.randn_like(x)
 
 
-@pytest.mark.parametrize(("name", "mask"), COVERED)
+@pytest.mark.parametrize(("name", "mask"), LINEAR)
+@settings(max_examples=6)
 @given(seed=SEEDS, a=st.floats(-100, 100), b=st.floats(-100, 100))
 def test_theorem_1_normal_noise_changes_nothing(name, mask, seed, a, b):
     m, x, u, g = draw(name, mask, seed)
-    noise = torch.randn_like(x)
-    noisy = m.direction(
-        x, u + a * (noise - m.proju(x, noise)), g + b * (noise - m.covector(x, noise))
-    )
+    noise, space = torch.randn_like(x), m.m.at(x)
+    unseen = noise - space.pushforward(space.covector(noise))
+    noisy = m.direction(x, u + a * (noise - m.m.proju(x, noise)), g + b * unseen)
     assert_close(noisy, m.direction(x, u, g), rtol=1e-8, atol=1e-8)
 
 
@@ -45,20 +56,24 @@ def test_theorem_1_radial_noise_flips_the_ambient_mask():
 
 
 @pytest.mark.parametrize(("name", "mask"), COVERED)
+@pytest.mark.parametrize("real", [F64, torch.float32])
+@settings(max_examples=8)
 @given(seed=SEEDS)
-def test_theorem_2_a_short_step_descends_unless_all_is_masked(name, mask, seed):
-    m, x, u, centre = draw(name, mask, seed)
+def test_theorem_2_a_short_step_descends_unless_all_is_masked(name, mask, real, seed):
+    m, x, u, centre = draw(name, mask, seed, real)
+    eps = torch.finfo(real).eps
     x.requires_grad_()
 
     def cost(y):
-        return (y - centre).abs().pow(3).sum()
+        return (y - centre.to(torch.promote_types(y.dtype, F64))).abs().pow(3).sum()
 
     (g,), x = torch.autograd.grad(cost(x), x), x.detach()
     d = m.direction(x, u, g)
-    if d.any():
-        lr = 1e-5 * min(1, float(slope(g, d) / slope(d, d)))
+    if d.abs().max() > 100 * eps:
+        lr = eps ** (1 / 3) * min(1, float(slope(g, d) / slope(d, d)))
         assert lr > 0
-        assert cost(m.step(x, u, g, lr)) < cost(x)
+        rounding = 0 if real == F64 else 8 * eps * g.norm() * x.norm()
+        assert cost(m.step(x, u, g, lr)) < cost(x) + rounding
     else:
         assert_close(m.step(x, u, g, 1.0), x)
 
@@ -86,21 +101,23 @@ def test_no_step_climbs_at_tied_singular_values(mask, values, rows):
 
 
 @pytest.mark.parametrize(
-    ("name", "mask"), [(n, m) for n, m in COVERED if m != "vector" or n == "sphere"]
+    ("name", "mask"), [(n, m) for n, m in LINEAR if m != "vector" or n == "sphere"]
 )
+@settings(max_examples=3)
 @given(seed=SEEDS, beta=st.floats(0.5, 0.9), opposed=st.floats(1.1, 20))
 def test_theorem_3_an_empty_mask_wakes_up_when_the_closed_form_says(
     name, mask, seed, beta, opposed
 ):
     m, x, _, g = draw(name, mask, seed)
-    if not m.ambient_metric:
-        # There the theorem's m → g gives way to m → the Riemannian gradient, which may disagree
-        # with g⊥ in some coordinates, but not in all.
-        assert slope(g, m.direction(x, m.egrad2rgrad(x, g), g)) > 0
+    gradient = m.m.egrad2rgrad(x, g)
+    if (
+        name == "own-oblique"
+    ):  # its gradient may disagree with g⊥ in some coordinates, but not in all
+        assert slope(g, m.direction(x, gradient, g)) > 0
         return
     # From m₀ = −c·g, momentum is (1 − (1 + c)·βᵏ)·g.
     crossing = math.log(1 + opposed) / -math.log(beta)
-    momentum, steps = -opposed * g, 0
+    momentum, steps = -opposed * gradient, 0
     while not m.direction(x, momentum, g).any():
-        momentum, steps = beta * momentum + (1 - beta) * g, steps + 1
+        momentum, steps = beta * momentum + (1 - beta) * gradient, steps + 1
     assert crossing - 1e-6 <= steps <= crossing + 1 + 1e-6

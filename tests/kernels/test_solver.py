@@ -12,7 +12,7 @@ from tests.zoo import F64
     ("manifold", "shape"),
     [
         (mc.Sphere(), (700,)),
-        (mc.Sphere(2, 2), (2, 9, 3)),
+        (mc.Sphere(2.0, 2), (2, 9, 3)),
         (mc.Stiefel(), (2, 9, 3)),
         (mc.Grassmann(), (9, 3)),
     ],

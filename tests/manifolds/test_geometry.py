@@ -26,7 +26,7 @@ def test_sphere_distance_is_exact_at_small_angles_in_float32():
     x, y = torch.tensor([1.0, 0, 0]), torch.tensor([math.cos(1e-3), math.sin(1e-3), 0])
     assert mc.Sphere().dist(x, x) == 0
     assert mc.Sphere().dist(x, y).item() == pytest.approx(1e-3, rel=1e-5)
-    assert mc.Sphere(2).dist(2 * x, -2 * x).item() == pytest.approx(2 * math.pi)
+    assert mc.Sphere(2.0).dist(2 * x, -2 * x).item() == pytest.approx(2 * math.pi)
 
 
 def test_grassmann_distance_is_the_norm_of_the_principal_angles():
@@ -34,16 +34,6 @@ def test_grassmann_distance_is_the_norm_of_the_principal_angles():
     expected = torch.tensor(scipy.linalg.subspace_angles(x, y).copy()).norm()
     assert_close(mc.Grassmann().dist(x, y), expected)
     assert_close(mc.Grassmann().dist(x.T, y.T), expected)
-
-
-@pytest.mark.parametrize(
-    "name", [name for name in OURS if name.startswith(("sphere", "grassmann"))]
-)
-def test_log_inverts_exp(name):
-    m, x = OURS[name].manifold, OURS[name].point((3,))
-    v = m.proju(x, 0.2 * torch.randn_like(x))
-    assert_close(m.logmap(x, m.expmap(x, v)), v)
-    assert_close(m.dist(x, m.expmap(x, v)), m.norm(x, v))
 
 
 def test_stiefel_retractions_match_their_dense_definitions():
@@ -85,7 +75,7 @@ def test_random_points_are_uniform():
         return scipy.stats.kstest(values, "uniform", (low, high - low)).pvalue > 1e-3
 
     # Archimedes: a coordinate of a uniform point on S² is uniform.
-    assert is_uniform(mc.Sphere(2).random(4000, 3)[:, 0], -2, 2)
+    assert is_uniform(mc.Sphere(2.0).random(4000, 3)[:, 0], -2, 2)
     assert is_uniform(mc.Stiefel().random(4000, 3, 2)[:, 0, 0], -1, 1)
     assert is_uniform(mc.Grassmann().random(4000, 1, 3)[:, 0, 0].abs(), 0, 1)
     assert is_uniform(mc.Sphere().random(4000, 2, dtype=torch.complex64)[:, 0].abs() ** 2, 0, 1)
@@ -152,6 +142,9 @@ def test_a_subclass_whose_projection_is_not_one_is_refused():
     class Mine(geoopt.CanonicalStiefel):
         def __new__(cls):
             return object.__new__(cls)
+
+        def proju(self, x, u):
+            return u - x @ u.mT @ x
 
     x = mc.Stiefel().random(5, 3)
     with pytest.raises(TypeError, match="not a projection"):

@@ -119,7 +119,7 @@ def test_tied_weights_share_one_constraint():
 
 def test_violations_are_relative_distances():
     model = network()
-    model.extra = geoopt.ManifoldParameter(torch.tensor([0.0, 4]), mc.Sphere(2))
+    model.extra = geoopt.ManifoldParameter(torch.tensor([0.0, 4]), mc.Sphere(2.0))
     with torch.no_grad():
         for layer in model[:5:2]:
             layer.weight *= 1.5

@@ -235,7 +235,7 @@ def test_a_result_prints_plots_and_pickles(capsys):
         ({"options": {"momentum": 0.5}}, "Unknown option of \"lbfgs\": 'momentum'.*Choose from"),
         ({"options": {"memory": 0}}, "memory must be a positive integer"),
         ({"method": "trust-regions", "mask": "tangent"}, "cannot take a mask"),
-        ({"manifold": geoopt.Lorentz(), "mask": "householder"}, "no Householder frame"),
+        ({"manifold": mc.Simplex(), "mask": "householder"}, "no Householder frame"),
         (
             {"manifold": mc.CautiousManifold(mc.Sphere(None), retraction="decay")},
             '"decay" retraction',

@@ -1,0 +1,5 @@
+"""geoopt's manifolds, and those that users write against its interface, as ours."""
+
+from .adapter import adapt
+
+__all__ = ["adapt"]

@@ -1,0 +1,153 @@
+"""Positive definite matrices, with the affine-invariant metric."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .base import Manifold, PointMap, takes_no_size
+from .linalg import eigh, eye_like, largest, length, sym, widened
+from .matrix_functions import exponential, hermitian_function, logarithm, polar
+from .metric import GeodesicSpace
+
+
+def _cholesky(x: Tensor) -> Tensor:
+    """Return the lower factor, or NaN for a matrix that is not positive definite."""
+    factor, failed = torch.linalg.cholesky_ex(sym(x))
+    return torch.where(failed[..., None, None] > 0, torch.nan, factor)
+
+
+def _is_positive(x: Tensor) -> Tensor:
+    return torch.linalg.cholesky_ex(sym(x.detach())).info[..., None, None] == 0
+
+
+def _whitened(factor: Tensor, u: Tensor) -> Tensor:
+    """Return the Hermitian part of L⁻¹·u·L⁻ᴴ."""
+    half = torch.linalg.solve_triangular(factor, u, upper=False)
+    return sym(torch.linalg.solve_triangular(factor, half.mH, upper=False))
+
+
+def _gram(m: Tensor) -> Tensor:
+    """Return MMᴴ, which stays positive definite even if it is singular to working precision."""
+    y = sym(m @ m.mH)
+    # Rounding moves entry (i, j) by at most n·ε·√(yᵢᵢyⱼⱼ), and the factorization by as much again.
+    cushion = 2 * y.shape[-1] ** 2 * torch.finfo(y.dtype).eps
+    return torch.where(_is_positive(y), y, y + cushion * y * eye_like(y))
+
+
+class PositiveDefiniteSpace(GeodesicSpace):
+    """The coordinates of U are X^(−½)·U·X^(−½), in which X is the identity."""
+
+    @cached_property
+    def _factors(self) -> tuple[Tensor, Tensor]:
+        """X^½ = LW, for the Cholesky factor L and a unitary W.
+
+        Unlike an eigendecomposition, this loses nothing when X's rows differ widely in scale.
+        """
+        lower = _cholesky(self.x)
+        return lower, polar(lower.mH)
+
+    @cached_property
+    def _root(self) -> Tensor:
+        return torch.matmul(*self._factors)
+
+    def coordinates(self, u: Tensor) -> Tensor:
+        lower, unitary = self._factors
+        return sym(unitary.mH @ _whitened(lower, u) @ unitary)
+
+    def vector(self, c: Tensor) -> Tensor:
+        return sym(self._root @ c @ self._root.mH)
+
+    def pullback(self, egrad: Tensor) -> Tensor:
+        return sym(self._root.mH @ egrad @ self._root)
+
+    def project(self, u: Tensor) -> Tensor:
+        return sym(u)
+
+    def retract(self, v: Tensor) -> Tensor:
+        if self.retraction not in (None, "exp"):
+            return super().retract(v)
+        values, vectors = eigh(sym(v))
+        # Past this, one step would leave the smallest eigenvalue to rounding error.
+        limit = -0.5 * torch.log(values.new_tensor(torch.finfo(values.dtype).eps))
+        values = values * (limit / largest(values, 1)).clamp_max(1)
+        return _gram(self._root @ vectors * (values / 2).exp().unsqueeze(-2))
+
+    def difference(self, y: Tensor) -> Tensor:
+        return logarithm(self.coordinates(y))
+
+    def hessian_correction(self, egrad: Tensor, v: Tensor) -> Tensor:
+        return v @ self.pullback(egrad)
+
+
+class PositiveDefinite(Manifold):
+    """Symmetric or Hermitian positive definite matrices, with the affine-invariant metric.
+
+    That metric is ⟨U, V⟩ = tr(X⁻¹UX⁻¹V). It measures relative change, so a run is the same at any
+    scale, and singular matrices are infinitely far away. The retraction is "exp".
+    """
+
+    ndim = 2
+    defect_name = "relative asymmetry, or inf for an eigenvalue ≤ 0"
+
+    _space = PositiveDefiniteSpace
+    _in_closed_form = (*Manifold._in_closed_form, "retr")
+
+    @takes_no_size
+    def __init__(self) -> None:
+        super().__init__()
+
+    @widened
+    def projx(self, x: Tensor) -> Tensor:
+        """Return the Hermitian part of `x`, with its eigenvalues made positive if they are not.
+
+        The set is open, so a matrix outside it has no nearest point. Its eigenvalues get their
+        magnitudes, and at least √ε times the largest.
+        """
+
+        def positive(values: Tensor) -> tuple[Tensor, Tensor]:
+            floor = torch.finfo(values.dtype).eps ** 0.5 * largest(values, 1)
+            return torch.maximum(values.abs(), floor), values.sign() * (values.abs() > floor)
+
+        return torch.where(
+            _is_positive(x),
+            sym(x),
+            hermitian_function(x, positive, lambda values: largest(values, 1)),
+        )
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        return sym(u)
+
+    @widened
+    def expmap(self, x: Tensor, u: Tensor) -> Tensor:
+        lower = _cholesky(x)
+        return _gram(lower @ exponential(_whitened(lower, u) / 2))
+
+    retr = expmap
+
+    def retractions(self) -> dict[str, PointMap]:
+        return {"exp": self.retr}
+
+    @widened
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        lower = _cholesky(x)
+        return sym(lower @ logarithm(_whitened(lower, y)) @ lower.mH)
+
+    @widened
+    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        return self._per_point(length(logarithm(_whitened(_cholesky(x), y)), 2), keepdim)
+
+    def _sample(self, shape: tuple[int, ...], dtype: torch.dtype, device: Any) -> Tensor:
+        # Whatever the order, the eigenvalues lie between about 1/4 and 4.
+        noise = sym(torch.randn(shape, dtype=dtype, device=device)) / shape[-1] ** 0.5
+        return exponential(noise)
+
+    def defect(self, x: Tensor) -> Tensor:
+        return torch.where(_is_positive(x), largest(x - x.mH, 2) / largest(x, 2), torch.inf)
+
+    def check_start(self, x: Tensor, name: str, retraction: str | None = None) -> None:
+        self._refuse_zero(x, name)
+
+    def _check_shape(self, shape: tuple[int, ...], name: str) -> tuple[bool, str | None]:
+        return self._check_square(shape, name)

@@ -1,0 +1,181 @@
+"""Manifolds that users write, and the errors that ours give."""
+
+import geoopt
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import manifold_caution as mc
+from tests.manifolds.test_metrics import every_optimizer, run
+from tests.optim.helpers import through_a_file
+from tests.zoo import F64, METHODS, Ellipsoid, Plane, tensor
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("start", [(1, 0), (1, 1), (0.3, -2)])
+def test_an_oblique_projection_gives_the_true_minimum(method, start):
+    r = mc.minimize(lambda x: x.sum(), tensor(*start), Ellipsoid(1, 4), method=method)
+    assert r.success
+    assert r.fun == pytest.approx(-(1.25**0.5), abs=1e-12)
+
+
+class ThroughNumPy(mc.Manifold):
+    def __init__(self, b):
+        super().__init__()
+        self.b = np.array(b)
+
+    def projx(self, x):
+        return x / (x.numpy() ** 2 @ self.b) ** 0.5
+
+    def proju(self, x, u):
+        return u - x * float(x.numpy() * self.b @ u.numpy())
+
+
+class PartlyDetached(ThroughNumPy):
+    def proju(self, x, u):
+        return u - x * (x @ u).item()
+
+
+@pytest.mark.parametrize("kind", [ThroughNumPy, PartlyDetached])
+def test_an_orthogonal_projection_need_not_be_differentiable(kind):
+    assert mc.minimize(lambda x: x.sum(), tensor(1, 0), kind([1, 1])).fun == pytest.approx(
+        -(2**0.5)
+    )
+
+
+def test_an_oblique_one_must_be():
+    with pytest.raises(TypeError, match="differentiable torch operations"):
+        mc.minimize(lambda x: x.sum(), tensor(1, 1), ThroughNumPy([1, 4]))
+
+
+class Counting(Plane):
+    def __init__(self):
+        super().__init__()
+        self.handed = []
+
+    def at(self, x, retraction, memory):
+        return CountingSpace(self, x, retraction, memory)
+
+
+class CountingSpace(mc.TangentSpace):
+    def retract(self, v):
+        count = self.memory.get("step", torch.tensor(0))
+        self.manifold.handed.append(count)
+        self.memory["step"] = count + 1
+        return super().retract(v)
+
+
+@every_optimizer
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_warm_start_is_handed_back_and_saved(make, packed):
+    own = Counting()
+    manifold = geoopt.ProductManifold((own, 4)) if packed else own
+    x = geoopt.ManifoldParameter(torch.full((4,), 0.25), manifold)
+    optimizer = make([x])
+    run(optimizer, lambda: x[0], 3)
+    resumed = make([x])
+    resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    run(resumed, lambda: x[0], 1)
+    assert (own.handed[-1], own.handed[-1].dtype) == (3, torch.int64)
+
+
+def test_a_solver_hands_a_warm_start_back_too():
+    own = Counting()
+    r = mc.minimize(lambda x: (x**4).sum(), tensor(1, 2, 3), own)
+    assert max(own.handed) >= r.nit > 1
+
+
+def test_a_subclass_with_its_own_projection_loses_the_closed_forms_of_ours():
+    class Equator(mc.Sphere):
+        def projx(self, x):
+            return super().projx(x * tensor(1, 1, 0))
+
+        def proju(self, x, u):
+            return super().proju(x, u * tensor(1, 1, 0))
+
+    assert mc.minimize(lambda x: x.sum(), tensor(1, 0, 1), Equator()).fun == pytest.approx(
+        -(2**0.5)
+    )
+    with pytest.raises(ValueError, match="no Householder frame"):
+        mc.CautiousManifold(Equator(), "householder")
+
+
+def test_spheres_of_a_radius_stand():
+    assert [m.radius for m in (mc.Sphere(5.0), mc.Sphere(None), mc.Sphere(radius=5))] == [
+        5,
+        None,
+        5,
+    ]
+
+
+class HalfAMetric(Plane):
+    def inner(self, x, u, v=None, *, keepdim=False):
+        return 2 * super().inner(x, u, v, keepdim=keepdim)
+
+
+def start_on(manifold, x0):
+    return lambda: mc.minimize(lambda x: 0.0, x0, manifold)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: mc.Sphere(5), r"no size, because the start gives it.*Sphere\(radius=5\)"),
+        (lambda: mc.Sphere(5, 2), "no size"),
+        (lambda: mc.Stiefel(np.int64(5), 2), r"no size.*Write Stiefel\(\)"),
+        (lambda: mc.Euclidean(3), "no size"),
+        (lambda: mc.FixedRank(9, 8, 2), "no size"),
+        (lambda: mc.Rotations(3), "no size"),
+        (
+            lambda: mc.Stiefel(retraction="cayley"),
+            r"CautiousManifold\(Stiefel\(\), retraction='cay",
+        ),
+        (lambda: mc.Grassmann(nonsense=1), r"'nonsense'. Write Grassmann\(\)"),
+        (lambda: mc.Stiefel(n=3), "It takes radius"),
+        (lambda: mc.Ball(None), "radius must be positive"),
+        (lambda: mc.Box(1, 0), "is empty"),
+        (lambda: mc.Box([0, 0], [1, 1, 1]), "must broadcast"),
+        (start_on(mc.Box([0, 0], 1), np.ones(3)), r"bounds have shape \(2,\)"),
+        (lambda: mc.GeneralizedStiefel(np.ones((2, 3))), "square"),
+        (lambda: mc.GeneralizedStiefel([[1, 1], [0, 1]]), "symmetric"),
+        (lambda: mc.GeneralizedStiefel([[1, 2], [2, 1]]), "positive definite"),
+        (lambda: mc.GeneralizedStiefel(scipy.sparse.csr_array([[1, 2], [2, 1]])), "positive def"),
+        (lambda: mc.GeneralizedStiefel(scipy.sparse.csr_array([[0, 1], [1, 0]])), "positive def"),
+        (start_on(mc.GeneralizedStiefel(np.eye(3)), np.eye(4, 2)), "b's order, 3"),
+        (start_on(mc.Rotations(), np.eye(3, 2)), "square"),
+        (start_on(mc.PositiveDefinite(), np.zeros((2, 2))), "all zeros"),
+        (start_on(mc.FixedRank(), np.eye(3)), r"pair \(L, R\)"),
+        (start_on(mc.FixedRank(), (np.eye(3, 2), np.eye(2, 4))), r"shapes \(m, r\) and \(n, r\)"),
+        (start_on(mc.FixedRank(), (np.ones((3, 2)), np.eye(4, 2))), "rank deficiency = 1"),
+        (start_on(HalfAMetric(), np.ones(3)), "to_frame and from_frame"),
+        (lambda: mc.constrain(nn.Linear(3, 3), "weight", mc.FixedRank()), "two Linear layers"),
+    ],
+)
+def test_errors_name_the_cause_and_the_cure(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
+
+
+def test_transport_to_a_tie_gives_a_tangent_vector():
+    m, x = mc.SpectralSphere(), tensor(1, 0.9, 0.3).diag()
+    y = m.retr(x, tensor(0, 0.2, 0).diag())
+    for v in m.proju(x, torch.randn(20, 3, 3, dtype=F64)):
+        m.assert_check_vector_on_tangent(y, m.transp(x, y, v))
+
+
+@pytest.mark.parametrize(
+    "manifold",
+    [
+        mc.Stiefel(None),
+        mc.SpectralSphere(None),
+        mc.CautiousManifold(mc.SpectralSphere(None), retraction="rescale"),
+    ],
+)
+def test_a_weight_keeps_its_own_scale_in_float32(manifold):
+    layer = mc.constrain(nn.Linear(12, 8, bias=False), "weight", manifold)
+    before = torch.linalg.svdvals(layer.weight.detach())[0]
+    run(mc.AdamW(layer.parameters(), 0.02), lambda: (layer(torch.randn(12)) - 1).abs().sum(), 400)
+    assert_close(torch.linalg.svdvals(layer.weight.detach())[0], before, rtol=2e-6, atol=0)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import scipy.linalg
 import torch
 from torch import Tensor
@@ -105,8 +106,12 @@ def svd(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     except torch.linalg.LinAlgError:
         # Divide and conquer can fail on many singular values that are tied to the last digit, as
         # clipping leaves them. The QR algorithm is slower, and does not.
-        factors = scipy.linalg.svd(finite.numpy(force=True), False, lapack_driver="gesvd")
-        u, s, vh = (torch.from_numpy(factor).to(a.device) for factor in factors)
+        matrices = finite.reshape(-1, *a.shape[-2:]).numpy(force=True)
+        found = zip(
+            *(scipy.linalg.svd(m, False, lapack_driver="gesvd") for m in matrices), strict=True
+        )
+        stacks = (torch.from_numpy(np.stack(factors)).to(a.device) for factors in found)
+        u, s, vh = (stack.reshape(*a.shape[:-2], *stack.shape[1:]) for stack in stacks)
     poison = _poison(a)
     return u + poison.unsqueeze(-1), s + poison, vh
 

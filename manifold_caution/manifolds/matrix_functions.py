@@ -20,7 +20,7 @@ from .linalg import eigh, is_wide, largest, nonzero, skew, svd, sym
 ScalarFunction = Callable[[Tensor], tuple[Tensor, Tensor]]
 """Maps the eigenvalues or singular values of each matrix to their new values and their slopes."""
 
-NEAR_HALF_TURN = -0.99
+NEAR_HALF_TURN = -0.95
 """Below this cosine, θ / sin θ would lose more than two digits of a rotation's logarithm."""
 
 
@@ -236,8 +236,10 @@ class _SecondOrderGradient(torch.autograd.Function):
     def jvp(ctx: Any, e: Tensor, *_: Any) -> Tensor:
         a, g = (saved.detach() for saved in ctx.saved_tensors)
         margin = ctx.linearize(a).margin
+        margin = torch.where(margin > 0, margin, 1)
+        rounding = torch.finfo(a.dtype).eps * torch.maximum(largest(a, 2), margin)
         # This step balances the rounding error ε‖a‖ / h against the truncation (h / margin)².
-        h = margin * (torch.finfo(a.dtype).eps * largest(a, 2) / margin) ** (1 / 3)
+        h = margin * (rounding / margin) ** (1 / 3)
         speed = nonzero(largest(e, 2))
         ahead, behind = (ctx.linearize(a + e / speed * t).adjoint(g) for t in (h, -h))
         return (ahead - behind) * (speed / (2 * h))

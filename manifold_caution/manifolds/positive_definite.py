@@ -31,9 +31,9 @@ def _whitened(factor: Tensor, u: Tensor) -> Tensor:
 def _gram(m: Tensor) -> Tensor:
     """Return MMᴴ, which stays positive definite even if it is singular to working precision."""
     y = sym(m @ m.mH)
-    # Rounding moves entry (i, j) by at most n·ε·√(yᵢᵢyⱼⱼ), and the factorization by as much again.
-    cushion = 2 * y.shape[-1] ** 2 * torch.finfo(y.dtype).eps
-    return torch.where(_is_positive(y), y, y + cushion * y * eye_like(y))
+    # Rounding moves entry (i, j) by about ε·√(yᵢᵢyⱼⱼ), which 2n·ε times the diagonal outweighs.
+    cushion = 2 * y.shape[-1] * torch.finfo(y.dtype).eps * y * eye_like(y)
+    return torch.where(_is_positive(y - cushion), y, y + 2 * cushion)
 
 
 class PositiveDefiniteSpace(GeodesicSpace):

@@ -130,8 +130,14 @@ class Sphere(Manifold):
     @widened
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         """Return the tangent vector that `expmap` takes from `x` to `y`."""
-        angle = self.dist(x, y, keepdim=True) / self._radius(x)
-        return self.proju(x, y - x) / torch.sinc(angle / math.pi)
+        square = dot(y - x, y - x, self.ndim) / self._radius(x) ** 2
+        near = square < torch.finfo(square.dtype).eps ** 0.5
+        # The distance has no second derivative at zero, where the series takes over.
+        x_far, y_far = (torch.where(near, point.detach(), point) for point in (x, y))
+        angle = self.dist(x_far, y_far, keepdim=True) / self._radius(x_far)
+        return self.proju(x, y - x) * torch.where(
+            near, 1 + square / 6, 1 / torch.sinc(angle / math.pi)
+        )
 
     def parse_retraction(self, name: object) -> str:
         if str(name).lower() == "decay" and self.radius is not None:

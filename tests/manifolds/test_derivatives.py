@@ -24,7 +24,7 @@ def differences(function, x, v, h=1e-4):
 
 def derivatives(function, x, v):
     t = torch.zeros((), dtype=F64, requires_grad=True)
-    (first,) = torch.autograd.grad(function(x + t * v), t, create_graph=True)
+    (first,) = torch.autograd.grad(function(x + t * v) + 0 * t**2, t, create_graph=True)
     return first.detach(), torch.autograd.grad(first, t)[0]
 
 

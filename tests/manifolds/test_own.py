@@ -78,8 +78,10 @@ def test_a_warm_start_is_handed_back_and_saved(make, packed):
     run(optimizer, lambda: x[0], 3)
     resumed = make([x])
     resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    last, own.handed = own.handed[-1], []
     run(resumed, lambda: x[0], 1)
-    assert (own.handed[-1], own.handed[-1].dtype) == (3, torch.int64)
+    assert last >= 2
+    assert (own.handed[0], own.handed[0].dtype) == (last + 1, torch.int64)
 
 
 def test_a_solver_hands_a_warm_start_back_too():

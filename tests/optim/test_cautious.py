@@ -134,7 +134,9 @@ def test_the_largest_singular_value_is_held_at_every_step(retraction, size):
     opt = mc.Cautious(optim.Adam(layer.parameters(), lr=1e-2))
     for x in torch.randn(100, 64, size):
         descend(opt, lambda x=x: (layer(x) - 2 * x).square().mean(), 1)
-        assert torch.linalg.matrix_norm(layer.weight, 2).item() == pytest.approx(1, abs=1e-3)
+        assert torch.linalg.matrix_norm(layer.weight.detach(), 2).item() == pytest.approx(
+            1, abs=1e-3
+        )
     assert layer.weight.trace() > 0.3 * size
 
 

@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from . import plots
+from .problems.objective import Objective
+from .problems.variables import Variables
 from .solvers.lanes import dot, norm
-from .solvers.objective import Objective
 from .solvers.probes import probe, telling_direction
 from .solvers.problem import Iterate, Problem
 from .solvers.scales import Scales
-from .solvers.variables import Variables
 
 _STEPS = np.logspace(-8, 0, 49)
 _WINDOW = 5

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..kernels import backend
+from ..problems.objective import Differentiable
 from .lanes import Lanes, dot, norm
-from .objective import Differentiable
 from .problem import Iterate, Problem, Secant
 
 LARGEST = 2**18

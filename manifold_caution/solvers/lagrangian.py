@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .constraints import Constraint
+from ..problems.constraints import Constraint
+from ..problems.objective import Differentiable, Objective, Product
 from .judge import DISTANCE
 from .lanes import Lanes, dot, full, larger, pick, scaled, some, to_host, where
 from .loop import Run
-from .objective import Differentiable, Objective, Product
 from .problem import Iterate, Problem
 from .result import RUNNING, Result, Status, for_user
 from .scales import Scales

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ..problems.variables import Variables
 from .descent import Method
 from .judge import Judge
 from .lanes import Lanes, full, some, where
 from .problem import Iterate, Problem
 from .result import HISTORY, RUNNING, Result, Status
 from .scales import Scales
-from .variables import Variables
 
 
 class Run:

@@ -12,17 +12,17 @@ from torch import Tensor
 
 from .._arguments import choose, require
 from ..caution import Mask, parse_mask
-from .constraints import Constraint
+from ..problems.constraints import Constraint
+from ..problems.objective import Differentiable, Objective
+from ..problems.variables import Variables
 from .fused import make_problem
 from .judge import Judge
 from .lagrangian import solve_constrained
 from .lanes import Lanes, full
 from .loop import Run, solve
 from .methods import METHODS
-from .objective import Differentiable, Objective
 from .problem import Iterate
 from .result import Result
-from .variables import Variables
 
 _SHARED_OPTIONS = {"max_time": math.inf, "preconditioner": None, "screen_steps": 20, "fused": True}
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..caution import CautiousStep
 from ..manifolds import TangentSpace, linalg
+from ..problems.objective import Differentiable
 from .lanes import Lanes, dot, full, norm, pick, scaled, some, to_host, where
-from .objective import Differentiable
 
 _NAN = np.float64("nan")
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from .. import plots
+from ..problems.variables import Variables
 from .lanes import Lanes
-from .variables import Variables
 
 HISTORY = np.dtype([(name, float) for name in ("cost", "grad_norm", "step", "time", "kept")])
 

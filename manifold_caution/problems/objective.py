@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from .._arguments import require
-from .lanes import Lanes, some
 from .variables import Variables
 
+Lanes = Any
+"""A NumPy scalar, or an array with one entry for each problem of a batch."""
 Product = Callable[[Tensor], Tensor | None]
 """v -> ∇²f·v, or None where that cannot be had exactly."""
 
@@ -61,7 +62,7 @@ class Objective:
             return self._cost(output[0]), variables.from_user(output[1], "The gradient")
         if self.jac or variables.numpy:
             cost = self.value(x)
-            return cost, self.gradient(x) if some(abs(cost) < np.inf) else torch.zeros_like(x)
+            return cost, self.gradient(x) if np.isfinite(cost).any() else torch.zeros_like(x)
         cost, _, gradients = self._autograd(x, create_graph=False)
         return cost, variables.flatten(gradients)
 
@@ -125,7 +126,7 @@ class Objective:
         output = self._call(self.variables.nest(leaves))
         cost = self._cost(output)
         if not isinstance(output, Tensor) or not output.requires_grad:
-            if some(abs(cost) < np.inf):
+            if np.isfinite(cost).any():
                 raise TypeError(
                     "fun's result has no autograd graph. Compute it from x with torch operations, "
                     "without item(), detach() or NumPy, or else pass jac."

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from .._arguments import as_tensor, choose, require
-from .lanes import dot
 from .objective import differenced_gradient
+from .point import on_host
 from .variables import Variables
 
 Pullback = Callable[[Tensor], Tensor]
@@ -37,7 +37,7 @@ class Constraint:
         if variables.numpy:
 
             def differenced(w: Tensor) -> Tensor:
-                weighted = lambda y: dot(self._values(variables.to_user(y)), w)  # noqa: E731
+                weighted = lambda y: on_host((self._values(variables.to_user(y)) * w).sum(-1))  # noqa: E731
                 return differenced_gradient(weighted, variables, x, variables.eps)
 
             return self._values(variables.to_user(x)), differenced

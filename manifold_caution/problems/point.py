@@ -1,0 +1,51 @@
+"""The tangent space of all the variables at one point, on flat vectors."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..manifolds import TangentSpace
+from ..manifolds.linalg import real_view
+from .variables import Variables
+
+
+class Point:
+    """A point `x` of the product. Its vectors are in the coordinates of the variables' spaces."""
+
+    def __init__(self, variables: Variables, x: Tensor) -> None:
+        self.variables, self.x = variables, x
+
+    @cached_property
+    def spaces(self) -> list[TangentSpace]:
+        return self.variables.spaces(self.x)
+
+    def each(self, method: str, *flats: Tensor) -> Tensor:
+        """Call a method of each variable's `TangentSpace` on its part of the flat vectors."""
+        return self.variables.each(lambda s, *v: getattr(s, method)(*v), self.spaces, *flats)
+
+    @cached_property
+    def is_bounded(self) -> bool:
+        """Whether any variable lies in a set with a boundary."""
+        return any(space.kinks() is not None for space in self.spaces)
+
+    def sizes(self) -> list[Any]:
+        """Return, for each variable, the length of a step that would change it altogether."""
+        lanes = self.variables.lanes
+        parts = (real_view(space.magnitudes).reshape(*lanes, -1) for space in self.spaces)
+        return [on_host(torch.linalg.vector_norm(part, dim=-1)) for part in parts]
+
+    def length(self, v: Tensor) -> Any:
+        """Return the norm of a tangent vector in the metric, for each problem."""
+        peak = v.abs().amax(-1, keepdim=True).clamp_min(torch.finfo(v.dtype).tiny)
+        pairs = zip(self.spaces, self.variables.split(v / peak), strict=True)
+        lanes = self.variables.lanes
+        squares = [space.squared_norm(part).reshape(*lanes, -1) for space, part in pairs]
+        return on_host(peak[..., 0]) * np.sqrt(abs(on_host(torch.cat(squares, -1).sum(-1))))
+
+
+def on_host(values: Tensor) -> Any:
+    """Return a NumPy scalar or array in double precision."""
+    return values.numpy(force=True).astype(np.float64)[()]

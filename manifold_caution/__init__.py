@@ -32,7 +32,7 @@ from .optim import (
     unconstrain,
     violations,
 )
-from .solvers import Result, Status, minimize
+from .solvers import Result, Status, hessian, minimize
 
 restore_old_paths()
 del restore_old_paths
@@ -70,6 +70,7 @@ __all__ = [
     "check_retraction",
     "constrain",
     "constraints",
+    "hessian",
     "minimize",
     "unconstrain",
     "violations",

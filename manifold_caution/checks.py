@@ -11,12 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from . import plots
+from .manifolds.linalg import seeded_normal
 from .problems.objective import Objective
+from .problems.point import Point
 from .problems.variables import Variables
-from .solvers.lanes import dot, norm
-from .solvers.probes import probe, telling_direction
-from .solvers.problem import Iterate, Problem
-from .solvers.scales import Scales
 
 _STEPS = np.logspace(-8, 0, 49)
 _WINDOW = 5
@@ -59,16 +57,25 @@ class Check:
 
 
 def check_gradient(
-    fun: Callable[..., Any], x: Any, manifold: Any, jac: Any = None, *, args: Any = ()
+    fun: Callable[..., Any],
+    x: Any,
+    manifold: Any,
+    jac: Any = None,
+    *,
+    args: Any = (),
+    riemannian: bool = False,
 ) -> Check:
     """Check the gradient of `fun` near `x`. The arguments are as for `minimize`."""
-    with _at(fun, x, manifold, jac, None, args) as (here, v, scales):
-        # Models are taken along the chord, so that the retraction is not on trial too.
-        steps = _STEPS * scales.size
-        trials = (here.along(v, t) for t in steps)
-        errors = [y.cost - here.cost - dot(here.egrad, y.x - here.x) for y in trials]
-        cure = "jac must return the Euclidean gradient: check its sign, scale and each term."
-        return _judge("The gradient", steps, np.abs(errors), scales.worst_noise, 2, cure)
+    with _at(fun, x, manifold, args, jac, None, riemannian) as line:
+        # Models are taken along the chord, so that the retraction is not on trial too. A
+        # Riemannian gradient has no normal part, so it errs at second order as the model does.
+        changes = [line.objective.value(y) - line.cost for y in line.points]
+        slopes = [float(line.egrad @ (y - line.x)) for y in line.points]
+        errors = abs(np.subtract(changes, slopes))
+        terms = abs(line.cost) + _norm(line.egrad) * _norm(line.x) + line.curvature * line.size**2
+        kind = "Riemannian" if riemannian else "Euclidean"
+        cure = f"jac must return the {kind} gradient: check its sign, scale and each term."
+        return _judge("The gradient", line.steps, errors, 4 * line.objective.eps * terms, 2, cure)
 
 
 def check_hessian(
@@ -84,22 +91,20 @@ def check_hessian(
 
     The arguments are as for `minimize`. It needs `hessp` or a torch cost, and a right gradient.
     """
-    with _at(fun, x, manifold, jac, hessp, args) as (here, v, scales):
-        exact = here.problem.objective.hessian(here.x, autograd=True)
-        product = None if exact is None else exact(here.each("vector", v))
+    with _at(fun, x, manifold, args, jac, hessp, False) as line:
+        here, exact = line.here, line.objective.hessian(line.x, autograd=True)
+        product = None if exact is None else exact(here.each("vector", line.v))
         if exact is None or product is None:
             raise ValueError(
                 "There is no Hessian to check. Pass hessp, or a tensor x without jac and a cost "
                 "that torch can differentiate twice."
             )
         # The whole vector is compared, since ⟨v, Hv⟩ alone would miss an asymmetric error.
-        steps, gradient = _STEPS * scales.size, here.problem.objective.gradient
-        points = (here.retract(v, t) for t in steps)
-        changes = (gradient(y) - here.egrad - cast(Tensor, exact(y - here.x)) for y in points)
-        errors = np.array([norm(here.each("covector", change)) for change in changes])
-        noise = (
-            4 * scales.eps * (norm(here.pull) + norm(here.each("pullback", product)) * scales.size)
-        )
+        gradient = line.objective.gradient
+        changes = (gradient(y) - line.egrad - cast(Tensor, exact(y - line.x)) for y in line.points)
+        errors = np.array([_norm(here.each("covector", change)) for change in changes])
+        pull, stiffness = (_norm(here.each("pullback", v)) for v in (line.egrad, product))
+        steps, noise = line.steps, 4 * line.objective.eps * (pull + stiffness * line.size)
         cure = "hessp must return the Euclidean Hessian times v, without the manifold's term."
         return _judge("The Hessian", steps, errors, noise, 2, cure)
 
@@ -114,35 +119,52 @@ def check_retraction(x: Any, manifold: Any) -> Check:
         variables = Variables(x, manifold, batch=False, name="x")
         blocks = variables.blocks
         start = variables.each(lambda b, x: b.manifold.geometry.projx(x), blocks, variables.given)
-        problem = Problem(Objective(lambda _: 0.0, variables))
-        here = Iterate(problem, start, np.float64(0), torch.zeros_like(start))
-        v, steps = -here.random_tangent(seed=0), _STEPS * Scales(here).size
-        points = [here.retract(v, t) for t in steps]
-        u = here.each("vector", v)
-        errors = np.array([norm(y - start - t * u) for t, y in zip(steps, points, strict=True)])
+        line = _Line(Objective(lambda _: 0.0, variables, jac="2-point"), start, 0.0, 0 * start)
+        steps, points, u = line.steps, line.points, line.here.each("vector", line.v)
+        errors = np.array([_norm(y - start - t * u) for t, y in zip(steps, points, strict=True)])
         for block, y in zip(blocks, variables.split(points[-7]), strict=True):
             try:
                 block.manifold.geometry.check(y, "The retraction is wrong: its result", "")
             except ValueError as error:
                 return Check(False, np.nan, 2, str(error).strip(), steps, errors, slice(0, 0))
         cure = "It must satisfy R(x, t·v) = x + t·v + O(t²) for a tangent v."
-        return _judge("The retraction", steps, errors, 4 * variables.eps * norm(start), 2, cure)
+        return _judge("The retraction", steps, errors, 4 * variables.eps * _norm(start), 2, cure)
+
+
+def _norm(v: Tensor) -> float:
+    return float(v.double().norm())
+
+
+class _Line:
+    """Points ever further from `x`, along a tangent that is part random and part downhill."""
+
+    def __init__(self, objective: Objective, x: Tensor, cost: float, egrad: Tensor) -> None:
+        self.objective, self.x, self.cost, self.egrad = objective, x, cost, egrad
+        self.here = here = Point(objective.variables, x)
+        parts = here.each("project", seeded_normal(x, seed=1)), here.each("covector", egrad)
+        noise, gradient = (v / float(here.length(v) or 1) for v in parts)
+        self.v = -here.each("project", noise + gradient / 2)
+        self.size = float(np.linalg.norm(here.sizes())) or 1.0
+        self.steps = _STEPS * self.size
+        self.points = [here.each("retract", t * self.v) for t in self.steps]
+
+    @property
+    def curvature(self) -> float:
+        """How fast the gradient changes. It betrays large terms in a cost that is near zero."""
+        middle = len(self.steps) // 2
+        change = self.objective.gradient(self.points[middle]) - self.egrad
+        return float(np.nan_to_num(_norm(self.here.each("pullback", change)) / self.steps[middle]))
 
 
 @contextmanager
-def _at(
-    fun: Callable[..., Any], x: Any, manifold: Any, jac: Any, hessp: Any, args: Any
-) -> Iterator[tuple[Iterate, Tensor, Scales]]:
-    """Yield the point, a tangent to move along, and the scales there."""
+def _at(fun: Callable[..., Any], x: Any, manifold: Any, *derivatives: Any) -> Iterator[_Line]:
     with torch.no_grad(), np.errstate(all="ignore"):
         variables = Variables(x, manifold, batch=False, name="x")
-        here = Problem(Objective(fun, variables, args, jac, hessp)).at(variables.start())
-        if np.isnan(here.cost):
+        objective, start = Objective(fun, variables, *derivatives), variables.start()
+        cost, egrad = objective.value_and_gradient(start)
+        if not (np.isfinite(cost) and egrad.isfinite().all()):
             raise ValueError("The cost or its gradient is not finite at x. Check at another point.")
-        v, scales = telling_direction(here), Scales(here)
-        scales.measured(np.True_, probe(here, np.True_, scales)[0])
-        scales.locate(here)
-        yield here, v, scales
+        yield _Line(objective, start, cost, egrad)
 
 
 def _judge(

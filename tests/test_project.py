@@ -22,6 +22,7 @@ LAYERS = [
     "caution",
     "atlas",
     "kernels",
+    "problems",
     "optim",
     "solvers",
     "checks",

@@ -3,9 +3,12 @@
 import numba
 
 # These flags let sums vectorise. The rest of fastmath would assume that there are no NaNs.
-_OPTIONS = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy", "cache": True}
+VECTORISED = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
+_OPTIONS = VECTORISED | {"cache": True}
 
 jit = numba.njit(**_OPTIONS)
 inlined = numba.njit(inline="always", **_OPTIONS)
 # For a function that allocates nothing. Threads would contend for each slice's reference count.
 uncounted = numba.njit(_nrt=False, **_OPTIONS)
+# For code that compares with NaN and infinity, or depends on the order of its sums.
+cached = numba.njit(error_model="numpy", cache=True)

@@ -38,7 +38,7 @@ class BallSpace(ConeSpace):
     def hessian_correction(self, egrad: Tensor, v: Tensor) -> Tensor:
         return v * (self._outward(egrad).clamp_max(0) / -self.manifold.radius)
 
-    def stencil(self, share: float) -> tuple[Tensor, Tensor | None]:
+    def stencil(self, share: Tensor | float) -> tuple[Tensor, Tensor | None]:
         steps = share * self.x.abs().clamp_min(min(self.manifold.radius, 1))
         return steps, self.x * (largest(steps, self.ndim) / -self.manifold.radius)
 

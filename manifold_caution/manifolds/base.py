@@ -47,6 +47,8 @@ class Manifold(geoopt.Manifold):
     allows_complex = True
     takes_tuples = False
     """Whether one point is a tuple of tensors."""
+    invariance = ""
+    """On a quotient, what to tell a user whose cost differs between `equivalent` points."""
     tolerance = 1e-4
     """The `defect` above which a point in single or double precision is off the manifold."""
     defect_name = "relative distance"
@@ -189,6 +191,11 @@ class Manifold(geoopt.Manifold):
     def has_ambient_coordinates(self) -> bool:
         """Whether a tangent vector is its own coordinates."""
         return self._space.coordinates is TangentSpace.coordinates
+
+    @property
+    def has_frame(self) -> bool:
+        """Whether the coordinates are orthonormal, so that `sharp` does nothing."""
+        return self._space.sharp is TangentSpace.sharp
 
     def kernel_form(self, retraction: str | None = None) -> KernelForm | None:
         """Describe the geometry to the compiled kernels, or return None if it is beyond them."""

@@ -36,7 +36,7 @@ class BoxSpace(ConeSpace):
     def hessian_correction(self, egrad: Tensor, v: Tensor) -> Tensor:
         return torch.zeros_like(v)
 
-    def stencil(self, share: float) -> tuple[Tensor, Tensor | None]:
+    def stencil(self, share: Tensor | float) -> tuple[Tensor, Tensor | None]:
         low, high = self.manifold.bounds(self.x)
         # The longest step is four times these, and goes away from the nearer bound.
         steps = torch.minimum(super().stencil(share)[0], (high - low) / 8)

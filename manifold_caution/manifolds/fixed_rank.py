@@ -90,6 +90,7 @@ class StackedFactors(Manifold):
 
     ndim = 2
     name = "FixedRank"
+    invariance = "It must depend on L @ R.mH alone. To penalise the factors, use Euclidean()."
     takes_tuples = True
     defect_name = "rank deficiency"
 

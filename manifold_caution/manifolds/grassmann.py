@@ -16,6 +16,7 @@ class Grassmann(Orthonormal):
     """
 
     spins = False
+    invariance = "It depends on the basis, and not only on the subspace. Use Stiefel()."
 
     @takes_no_size
     def __init__(self) -> None:

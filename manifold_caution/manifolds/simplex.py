@@ -46,9 +46,9 @@ class SimplexSpace(ConeSpace):
     def hessian_correction(self, egrad: Tensor, v: Tensor) -> Tensor:
         return torch.zeros_like(v)
 
-    def stencil(self, share: float) -> tuple[Tensor, Tensor | None]:
-        step = share * largest(self.x, 1)
-        return step.expand(self.x.shape), -step * self.x
+    def stencil(self, share: Tensor | float) -> tuple[Tensor, Tensor | None]:
+        steps = super().stencil(share)[0]
+        return steps, -largest(steps, 1) * self.x
 
 
 class Simplex(ConvexSet):

@@ -192,7 +192,7 @@ class TangentSpace:
         """Return whether each point has a tangent cone, or None if the manifold is smooth."""
         return None
 
-    def stencil(self, share: float) -> tuple[Tensor, Tensor | None]:
+    def stencil(self, share: Tensor | float) -> tuple[Tensor, Tensor | None]:
         """Return each coordinate's step for a finite difference, as a `share` of its scale.
 
         Where a step both ways could leave the set, also return a vector to add to every step, so

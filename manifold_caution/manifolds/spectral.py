@@ -13,7 +13,7 @@ from .linalg import Lanczos, dot, eigh, is_wide, seeded_normal, tall, unit, wide
 from .matrix_functions import singular_function
 from .space import Memory, TangentSpace
 from .spectral_ball import uniform_contractions
-from .spectral_cone import SpectralCone
+from .spectral_cone import SpectralCone, rounding_width
 
 TIE_WIDTH = 1e-3
 """Singular values within this share of the largest count as tied with it."""
@@ -126,16 +126,22 @@ class SpectralSphereSpace(SpectralCone):
     def neighbour(self, v: Tensor) -> Tensor:
         return self.x + v  # at a tie, the nearest point is not a smooth function of the step
 
-    def stationarity(self, egrad: Tensor) -> Tensor:
-        """Return the gradient mapping (x − nearest(x − t·g)) / t.
+    # A solver must not take a singular value that is almost tied for one that is.
 
-        Unlike g⊥, it does not take a singular value that is almost tied for one that is.
-        """
-        # The step is long enough to stand clear of rounding, and too short to reach another face.
-        reach = torch.finfo(self.x.dtype).eps ** 0.25 * dot(self.x, self.x, 2).sqrt()
-        direction = unit(egrad, 2)
-        strength = dot(direction, egrad, 2)
-        return (self.x - self.projected_step(-reach * direction)) * (strength / reach)
+    @cached_property
+    def _exact(self) -> "SpectralSphereSpace":
+        exact = SpectralSphereSpace(self.manifold, self.x)
+        exact.svd, exact.cluster = self.svd, self._within(rounding_width(self.x))
+        return exact
+
+    def stationarity(self, egrad: Tensor) -> Tensor:
+        return self._exact.project(egrad)
+
+    def face(self, v: Tensor, egrad: Tensor) -> Tensor:
+        return self._exact.hold(v, egrad)
+
+    def hessian(self, egrad: Tensor, product: Tensor, v: Tensor) -> Tensor:
+        return SpectralCone.hessian(self._exact, egrad, product, v)
 
 
 class RescaledSpace(SpectralSphereSpace):

@@ -8,13 +8,9 @@ from torch import Tensor
 
 from .base import options_repr, parse_radius
 from .closed_set import ConvexSet
-from .linalg import orthonormalize, widened
+from .linalg import largest, orthonormalize, widened
 from .matrix_functions import singular_function
-from .spectral_cone import SpectralCone
-
-BOUNDARY = 16
-"""A singular value within this many times ε·√order of the radius is active. That covers the error
-of putting a clipped matrix together and factoring it again."""
+from .spectral_cone import SpectralCone, rounding_width
 
 
 def uniform_contractions(shape: tuple[int, ...], dtype: torch.dtype, device: Any) -> Tensor:
@@ -30,15 +26,14 @@ def uniform_contractions(shape: tuple[int, ...], dtype: torch.dtype, device: Any
 class SpectralBallSpace(SpectralCone):
     @cached_property
     def cluster(self) -> Tensor:
-        width = BOUNDARY * torch.finfo(self.x.dtype).eps * min(self.x.shape[-2:]) ** 0.5
-        return self.svd[1] >= self.manifold.radius * (1 - width)
+        return self.svd[1] >= self.manifold.radius * (1 - rounding_width(self.x))
 
     def kinks(self) -> Tensor:
         return self.cluster[..., :1, None]
 
-    def stencil(self, share: float) -> tuple[Tensor, Tensor | None]:
+    def stencil(self, share: Tensor | float) -> tuple[Tensor, Tensor | None]:
         step = share * self.svd[1][..., :1, None].clamp_min(min(self.manifold.radius, 1))
-        return step.expand(self.x.shape), self.x * (step / -self.manifold.radius)
+        return step.expand(self.x.shape), self.x * (largest(step, 2) / -self.manifold.radius)
 
 
 class SpectralBall(ConvexSet):

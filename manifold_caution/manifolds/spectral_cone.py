@@ -9,6 +9,14 @@ from .closed_set import ConeSpace
 from .linalg import eigh, is_wide, largest, nonzero, skew, svd, sym, tall
 
 
+def rounding_width(x: Tensor) -> float:
+    """Return the share within which singular values are equal, to rounding.
+
+    It covers the error of putting a clipped matrix together and factoring it again.
+    """
+    return 16 * torch.finfo(x.dtype).eps * min(x.shape[-2:]) ** 0.5
+
+
 class SpectralCone(ConeSpace):
     """To first order, v changes the active singular values by the eigenvalues of sym(UₖᴴvVₖ).
 

@@ -39,7 +39,15 @@ class WrappedSpace(TangentSpace):
 @_forwarding(
     "geometry",
     *("ndim", "allows_complex", "tolerance", "defect_name", "has_householder_frame"),
-    *("has_ambient_coordinates", "retractions", "parse_retraction", "pack", "unpack"),
+    *(
+        "has_ambient_coordinates",
+        "has_frame",
+        "invariance",
+        "retractions",
+        "parse_retraction",
+        "pack",
+        "unpack",
+    ),
     *("equivalent", "learnable", "to_chart", "from_chart", "keep_valid", "check_form"),
     *("check_start", "takes_tuples", "_check_shape"),
 )

@@ -1,13 +1,16 @@
 """The user's cost and its Euclidean derivatives, as functions of a flat vector."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._arguments import require
+from .._arguments import choose, require
+from ..manifolds.linalg import seeded_normal
+from .differences import SCHEMES, Differences
+from .point import Point
 from .variables import Variables
 
 Lanes = Any
@@ -16,19 +19,41 @@ Product = Callable[[Tensor], Tensor | None]
 """v -> ∇²f·v, or None where that cannot be had exactly."""
 
 
-class Differentiable(Protocol):
+MOST_DIFFERENCED = 10_000
+"""Beyond this many coordinates, differencing a whole run takes hours, so it must be asked for."""
+
+
+class Differentiable:
+    """A cost as solvers see it. A subclass writes `value_and_gradient`, and may add the rest."""
+
     variables: Variables
-    nfev: int
     eps: float
+    """The precision of the cost: the variables', or that of its result if coarser."""
+    differences: Differences | None = None
+    hessp: Callable | None = None
+    has_hessian = False
 
-    def value_and_gradient(self, x: Tensor) -> tuple[Lanes, Tensor]: ...
+    def value_and_gradient(self, x: Tensor) -> tuple[Lanes, Tensor]:
+        raise NotImplementedError
 
-    def gradient(self, x: Tensor) -> Tensor: ...
+    def gradient(self, x: Tensor) -> Tensor:
+        return self.value_and_gradient(x)[1]
 
-    def hessian(self, x: Tensor, autograd: bool) -> Product | None: ...
+    def hessian(self, x: Tensor, autograd: bool) -> Product | None:
+        """Return exact Hessian products at `x`: the user's, or autograd's if that is allowed."""
+        return None
+
+    def on_arrays(self, points: np.ndarray, costs: np.ndarray | None) -> np.ndarray:
+        """Return the gradients at the rows of a float64 array, and fill `costs` if it is given."""
+        x = torch.tensor(points if self.variables.lanes else points[0], dtype=self.variables.dtype)
+        if costs is None:
+            gradient = self.gradient(x)
+        else:
+            costs[:], gradient = self.value_and_gradient(x)
+        return gradient.double().contiguous().numpy().reshape(points.shape)
 
 
-class Objective:
+class Objective(Differentiable):
     """A cost with `jac` and `hessp` as in SciPy, and autograd or differences in their absence."""
 
     def __init__(
@@ -38,52 +63,140 @@ class Objective:
         args: Any = (),
         jac: Any = None,
         hessp: Any = None,
+        riemannian: bool = False,
     ) -> None:
         require(callable(fun), "fun", fun, "a function")
-        require(callable(jac) or jac in (None, True, False), "jac", jac, "a function, True or None")
+        named = isinstance(jac, str)
+        fits = named or callable(jac) or jac in (None, True, False)
+        require(fits, "jac", jac, 'a function, True, "2-point", "3-point" or None')
         require(hessp is None or callable(hessp), "hessp", hessp, "a function (x, v) or None")
+        if named or (variables.numpy and not jac):
+            if not named and variables.length > MOST_DIFFERENCED:
+                raise ValueError(
+                    f"Without jac, each gradient would take {2 * variables.length} evaluations of "
+                    "fun. Pass jac, or a tensor start and a torch cost. To difference it all the "
+                    'same, pass jac="3-point".'
+                )
+            self.differences = Differences(variables, choose("jac", jac or "3-point", SCHEMES))
+            jac = None
         self.fun, self.jac, self.hessp, self.variables = fun, jac, hessp, variables
         self.args = args if isinstance(args, tuple) else (args,)
-        self.nfev = 0
-        self.eps = variables.eps
-        """The precision of the cost: the variables', or that of its result if coarser."""
-        self._twice_differentiable = not (jac or variables.numpy)
+        self.riemannian, self.eps = riemannian, variables.eps
+        self.nfev = self.njev = 0
+        self._twice_differentiable = not (jac or self.differences)
+        self.has_hessian = hessp is not None or self._twice_differentiable
+        dtype = variables.blocks[0].dtype
+        direct = variables.array_shape is not None and dtype in (torch.float32, torch.float64)
+        self._array_dtype = (
+            (np.float64 if dtype == torch.float64 else np.float32) if direct else None
+        )
+
+    def on_arrays(self, points: np.ndarray, costs: np.ndarray | None) -> np.ndarray:
+        # With one real variable, the usual case, nothing needs flattening or joining.
+        shape, dtype, numpy = self.variables.array_shape, self._array_dtype, self.variables.numpy
+        if dtype is None or self.differences or (self.jac and not numpy) or self.riemannian:
+            return super().on_arrays(points, costs)
+        x, cost = points.reshape(shape or ()), None
+        self.njev += 1
+        if not numpy:
+            leaf = torch.from_numpy(x.astype(dtype)).requires_grad_()
+            cost, (derived,) = self._differentiate(self._call(leaf), [leaf], create_graph=False)
+            gradient = derived.to_dense().numpy()
+        elif self.jac is True:
+            cost, gradient = self._pair(self._call(x.astype(dtype)))
+        else:
+            cost = None if costs is None else self._cost(self._call(x.astype(dtype)))
+            gradient = self.jac(x.astype(dtype), *self.args)
+        if costs is not None:
+            costs[:] = cost
+        if type(gradient) is not np.ndarray or gradient.shape != shape or gradient.dtype != dtype:
+            gradient = self.variables.from_user(gradient, "jac's result").numpy()
+        return np.require(gradient, np.float64, "CAW").reshape(points.shape)
 
     def value(self, x: Tensor) -> Lanes:
         output = self._call(self.variables.to_user(x))
         return self._cost(output[0] if self.jac is True else output)
 
+    def _pair(self, output: Any) -> tuple[Lanes, Any]:
+        if not isinstance(output, tuple | list) or len(output) != 2:
+            raise TypeError("With jac=True, fun must return a pair (cost, gradient).")
+        return self._cost(output[0]), output[1]
+
     def value_and_gradient(self, x: Tensor) -> tuple[Lanes, Tensor]:
         variables = self.variables
-        if self.jac is True:
-            output = self._call(variables.to_user(x))
-            if not isinstance(output, tuple | list) or len(output) != 2:
-                raise TypeError("With jac=True, fun must return a pair (cost, gradient).")
-            return self._cost(output[0]), variables.from_user(output[1], "The gradient")
-        if self.jac or variables.numpy:
+        if callable(self.jac) or self.differences:
             cost = self.value(x)
-            return cost, self.gradient(x) if np.isfinite(cost).any() else torch.zeros_like(x)
+            return cost, self.gradient(x, cost) if np.isfinite(cost).any() else torch.zeros_like(x)
+        self.njev += 1
+        if self.jac is True:
+            cost, gradient = self._pair(self._call(variables.to_user(x)))
+            return cost, self._euclidean(x, variables.from_user(gradient, "The gradient"))
         cost, _, gradients = self._autograd(x, create_graph=False)
         return cost, variables.flatten(gradients)
 
-    def gradient(self, x: Tensor) -> Tensor:
-        if callable(self.jac):
-            with torch.enable_grad():
-                output = self.jac(self.variables.to_user(x), *self.args)
-            return self.variables.from_user(output, "jac's result")
-        if self.variables.numpy and not self.jac:
-            return differenced_gradient(self.value, self.variables, x, self.eps)
-        return self.value_and_gradient(x)[1]
+    def gradient(self, x: Tensor, cost: Lanes | None = None) -> Tensor:
+        if self.differences:
+            self.njev += 1
+            return self.differences.gradient(self.value, x, self.eps, cost)
+        if not callable(self.jac):
+            return self.value_and_gradient(x)[1]
+        self.njev += 1
+        with torch.enable_grad():
+            output = self.jac(self.variables.to_user(x), *self.args)
+        return self._euclidean(x, self.variables.from_user(output, "jac's result"))
+
+    def _euclidean(self, x: Tensor, given: Tensor) -> Tensor:
+        """Return a Euclidean gradient for the user's, which may be Riemannian."""
+        return Point(self.variables, x).lowered(given) if self.riemannian else given
+
+    @torch.no_grad()
+    def as_jac(self, x: Tensor, egrad: Tensor | None) -> Any:
+        """Return the gradient at `x` as the user's `jac` would."""
+        egrad = self.gradient(x) if egrad is None else egrad
+        if self.riemannian:
+            point = Point(self.variables, x)
+            egrad = point.each("vector", point.each("sharp", point.each("covector", egrad)))
+        return self.variables.to_user(egrad)
+
+    def check_invariance(self, x: Tensor) -> None:
+        """Raise an error if the cost tells apart two tensors that stand for one point."""
+        variables = self.variables
+        for index, (block, part) in enumerate(
+            zip(variables.blocks, variables.split(x), strict=True)
+        ):
+            if (other := block.manifold.equivalent(part)) is None:
+                continue
+            parts = variables.split(x)
+            parts[index] = other
+            cost = self.value(x)
+            change = abs(self.value(variables.join(parts)) - cost)
+            if not (change > np.sqrt(self.eps) * abs(cost)).any():
+                continue
+            # At a cost of zero, rounding is all there is. A short step shows how much it varies.
+            point = Point(variables, x)
+            step = point.each("project", seeded_normal(x, seed=5) * self.eps**0.25 * x.abs().max())
+            variation = abs(self.value(point.each("projected_step", step)) - cost)
+            if (change > np.sqrt(self.eps) * abs(cost) + variation).any():
+                raise ValueError(
+                    f"The cost changes when {block.name} is replaced by another tensor for the "
+                    f"same point of {block.manifold.geometry!r}. {block.manifold.invariance}"
+                )
 
     def hessian(self, x: Tensor, autograd: bool) -> Product | None:
-        """Return exact Hessian products at `x`: the user's, or autograd's if that is allowed."""
         variables = self.variables
         if self.hessp is not None:
+            point = Point(variables, x)
+            egrad = self.gradient(x) if self.riemannian else x
 
             def given(v: Tensor) -> Tensor:
                 with torch.enable_grad():
                     output = self.hessp(variables.to_user(x), variables.to_user(v), *self.args)
-                return variables.from_user(output, "hessp's result")
+                product = variables.from_user(output, "hessp's result")
+                if not self.riemannian:
+                    return product
+                # Take out the correction that the tangent space will add.
+                added = point.each("hessian", egrad, 0 * v, point.each("coordinates", v))
+                return point.lowered(product) - point.each("pushforward", added)
 
             return given
         if not (autograd and self._twice_differentiable):
@@ -123,7 +236,14 @@ class Objective:
 
     def _autograd(self, x: Tensor, create_graph: bool) -> tuple[Lanes, list[Tensor], list[Tensor]]:
         leaves = [leaf.requires_grad_() for leaf in self.variables.leaves(x)]
-        output = self._call(self.variables.nest(leaves))
+        with torch.enable_grad():
+            output = self._call(self.variables.nest(leaves))
+        cost, gradients = self._differentiate(output, leaves, create_graph)
+        return cost, leaves, gradients
+
+    def _differentiate(
+        self, output: Any, leaves: list[Tensor], create_graph: bool
+    ) -> tuple[Lanes, list[Tensor]]:
         cost = self._cost(output)
         if not isinstance(output, Tensor) or not output.requires_grad:
             if np.isfinite(cost).any():
@@ -131,22 +251,31 @@ class Objective:
                     "fun's result has no autograd graph. Compute it from x with torch operations, "
                     "without item(), detach() or NumPy, or else pass jac."
                 )
-            return cost, leaves, [torch.zeros_like(leaf) for leaf in leaves]
+            return cost, [torch.zeros_like(leaf) for leaf in leaves]
         # The graph is kept for any part of it that the user built once, outside `fun`.
-        gradients = torch.autograd.grad(
-            output, leaves, torch.ones_like(output), True, create_graph, materialize_grads=True
-        )
-        return cost, leaves, list(gradients)
+        seed = torch.ones_like(output) if output.ndim or output.is_complex() else None
+        found = torch.autograd.grad(output, leaves, seed, True, create_graph, allow_unused=True)
+        if self.njev <= 1 and all(gradient is None for gradient in found):
+            raise TypeError(
+                "fun's result does not depend on its argument. If it uses a module's own weight, "
+                "hand it x: torch.func.functional_call(module, {'weight': x}, inputs)."
+            )
+        pairs = zip(found, leaves, strict=True)
+        return cost, [torch.zeros_like(leaf) if g is None else g for g, leaf in pairs]
 
     def _cost(self, output: Any) -> Lanes:
         lanes = self.variables.lanes
         if isinstance(output, float) and not lanes:
             return np.float64(output)
         if isinstance(output, Tensor):
+            if output.dtype == torch.float64 and not output.ndim and not lanes:
+                return np.float64(output.item())
             if output.is_floating_point() and output.dtype != torch.float64:
                 self.eps = max(self.eps, torch.finfo(output.dtype).eps)
                 output = output.detach().float()
             output = output.numpy(force=True)
+        if type(output) is np.ndarray and output.shape == lanes and output.dtype == np.float64:
+            return output.copy()[()]
         if isinstance(output, tuple) or (cost := np.asarray(output)).dtype.kind not in "fciu":
             cure = " Pass jac=True if it returns the gradient too." * isinstance(output, tuple)
             raise TypeError(f"fun must return a number, not {type(output).__name__}.{cure}")
@@ -161,33 +290,3 @@ class Objective:
         if cost.dtype.kind == "f":
             self.eps = max(self.eps, float(np.finfo(cost.dtype).eps))
         return cost.real.astype(np.float64).reshape(lanes)[()]
-
-
-def differenced_gradient(
-    value: Callable[[Tensor], Lanes], variables: Variables, x: Tensor, eps: float
-) -> Tensor:
-    """Estimate a gradient from 2n evaluations, all of them on the manifold."""
-    spaces = variables.spaces(x)
-    stencils = [space.stencil(eps ** (1 / 3)) for space in spaces]
-    steps = variables.join(
-        [
-            h * (1 + 1j) if s.x.is_complex() else h
-            for s, (h, _) in zip(spaces, stencils, strict=True)
-        ]
-    )
-    inward = variables.join(
-        [0 * s.x if w is None else w for s, (_, w) in zip(spaces, stencils, strict=True)]
-    )
-
-    def at(v: Tensor) -> Lanes:
-        return value(variables.each(lambda space, v: space.neighbour(v), spaces, v))
-
-    one_sided, slopes = any(w is not None for _, w in stencils), 0 * x
-    base = 4 * at(inward) - at(2 * inward) if one_sided else None
-    for i in range(x.shape[-1]):
-        v = torch.zeros_like(x)
-        v[..., i] = steps[..., i]
-        rise = at(v) - at(-v) if base is None else 4 * at(inward + v) - at(2 * (inward + v)) - base
-        slopes[..., i] = torch.as_tensor(rise)
-    slopes = torch.where(steps > 0, slopes / (2 * steps), 0)
-    return variables.each(lambda space, c: space.pushforward(c), spaces, slopes)

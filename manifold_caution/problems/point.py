@@ -31,6 +31,16 @@ class Point:
         """Whether any variable lies in a set with a boundary."""
         return any(space.kinks() is not None for space in self.spaces)
 
+    def lowered(self, u: Tensor) -> Tensor:
+        """Return a Euclidean gradient whose Riemannian one is the ambient tangent vector `u`."""
+        c = self.each("coordinates", u)
+        if not self.variables.orthonormal:
+            with torch.enable_grad():
+                pairs = zip(self.spaces, self.variables.split(c.requires_grad_()), strict=True)
+                energy = torch.stack([space.squared_norm(part).sum() / 2 for space, part in pairs])
+                (c,) = torch.autograd.grad(energy.sum(), c)
+        return self.each("pushforward", c)
+
     def sizes(self) -> list[Any]:
         """Return, for each variable, the length of a step that would change it altogether."""
         lanes = self.variables.lanes

@@ -56,11 +56,16 @@ class Variables:
         self.eps = max(torch.finfo(dtype).eps for dtype in reals)
         self.dtype = max(map(working_dtype, reals), key=lambda dtype: dtype.itemsize)
         self.device = next((v.device for v in values if isinstance(v, Tensor)), "cpu")
+        self.orthonormal = all(block.manifold.has_frame for block in self.blocks)
+        """Whether the metric is the dot product of coordinates."""
         self._single = not isinstance(self._template, dict | tuple | list)
         # One real variable, the usual case, takes shortcuts. This is its shape.
         self._sole_shape = (
             self.blocks[0].shape if self._single and not tensors[0].is_complex() else None
         )
+        plain = self._sole_shape is not None and not self.blocks[0].manifold.takes_tuples
+        self.array_shape = self._sole_shape if plain else None
+        """The shape in which the user's functions take a flat real vector, if there is one."""
         self._flat_already = self._sole_shape == (*self.lanes, self.length)
         self.given = self.flatten(tensors)
         """The starting point as it was given, which may be off the manifold."""

@@ -1,6 +1,8 @@
 """Deterministic solvers."""
 
+from .hessian import hessian
 from .minimize import minimize
-from .result import Result, Status
+from .result import Result
+from .status import Status
 
-__all__ = ["Result", "Status", "minimize"]
+__all__ = ["Result", "Status", "hessian", "minimize"]

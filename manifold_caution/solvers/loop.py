@@ -1,151 +1,201 @@
-"""The one loop that every method runs in."""
+"""The one loop that every method runs in: advance the decisions, and serve what they ask for."""
 
-import inspect
-import time
+import math
 from collections.abc import Callable
-from typing import Any
+from importlib import import_module
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from ..problems.objective import Differentiable, Lanes, Objective
 from ..problems.variables import Variables
-from .descent import Method
-from .judge import Judge
-from .lanes import Lanes, full, some, where
-from .problem import Iterate, Problem
-from .result import HISTORY, RUNNING, Result, Status
-from .scales import Scales
+from . import decide
+from .geometry import TorchGeometry
+from .methods.line_search import WINDOW
+from .options import Options
+from .state import (
+    CASCADE,
+    CORRECTION,
+    EGRAD,
+    EVALUATIONS,
+    FINISHED,
+    MASK,
+    NOTHING,
+    PAIRS,
+    PERTURBATION,
+    PRECONDITIONER,
+    PRODUCT,
+    PROJECTION,
+    STARTED,
+    STATE,
+    TRIAL,
+    X_BEST,
+    X,
+)
+from .status import CONVERGED, RUNNING
+
+LARGEST_COMPILED = 2**18
+"""Beyond this many coordinates in a problem, or multiplications at a point, torch's threads win."""
+FULL_MEMORY = (256, 2**23)
+"""Conjugate gradients remember every direction up to this dimension, at which that costs about as
+much as a cheap gradient, and up to this many numbers in the whole batch."""
+LONGEST_STEP = (4.0, 0.5)
+"""The longest step as a multiple of the point's size: under the ambient metric, and under another.
+There, a longer one can end at the manifold's edge, where the cost is flat and tells nothing."""
+
+BLOCK = np.dtype(
+    [(name, int) for name in ("kind", "start", "points", "rows", "columns", "single")]
+    + [("radius", float)]
+)
+_KINDS = ("flat", "sphere", "stiefel", "grassmann")
 
 
-class Run:
-    """The budget, history and observers of one call to `minimize`, which may solve many times."""
+class Outcome(NamedTuple):
+    """Where a solve has left each problem."""
+
+    x: Tensor
+    cost: Lanes
+    grad_norm: Lanes
+    status: Lanes
+    egrad: Tensor | None = None
+    """The gradient of the user's cost at `x`, if it is at hand."""
+
+
+def compiled_blocks(variables: Variables) -> np.ndarray:
+    """Describe the variables to the compiled geometry, or return no rows if it lacks any."""
+    rows = []
+    for block in variables.blocks:
+        form = block.manifold.kernel_form()
+        if form is None or block.dtype.to_real() not in (torch.float32, torch.float64):
+            return np.zeros(0, BLOCK)
+        height, width = 1, block.length // block.points
+        if form.kind in ("stiefel", "grassmann"):
+            height, width = block.shape[-2:]
+            if block.is_complex or not width <= height <= LARGEST_COMPILED / width**2:
+                return np.zeros(0, BLOCK)
+        single = block.dtype.to_real() == torch.float32
+        shape = (block.span.start, block.points, height, width)
+        rows.append((_KINDS.index(form.kind), *shape, single, form.radius or 0.0))
+    return np.array(rows, BLOCK)
+
+
+class Solve:
+    """One unconstrained solve of a batch, from `x`. Only the `wanted` problems move."""
 
     def __init__(
-        self,
-        variables: Variables,
-        method: str,
-        maxiter: int,
-        max_time: float,
-        callback: Callable | None,
-        bar: Any,
+        self, cost: Differentiable, x: Tensor, wanted: Lanes, options: Options, settings: dict
     ) -> None:
-        self.variables = variables
-        self.method = method
-        self.maxiter = maxiter
-        self.max_time = max_time
-        self.callback, self.bar = callback, bar
-        self._wants_result = callback is not None and _takes_result(callback)
-        self.nit, self.nfev = full(variables.lanes, 0), full(variables.lanes, 0)
-        self.started, self.rows = time.perf_counter(), list[tuple]()
-        self.halted: Status | None = None
-        """Why all problems must stop at once, if they must."""
-        self.shown_cost: Callable[[Iterate], Lanes] = lambda here: here.cost
+        self.cost, self.variables = cost, cost.variables
+        variables, count, n = cost.variables, math.prod(cost.variables.lanes), cost.variables.length
+        small = n <= FULL_MEMORY[0] and count * n * n <= FULL_MEMORY[1]
+        states = self.states = np.zeros(count, STATE)
+        settings = options.settings(variables, cost) | settings
+        settings |= {"dimension": n, "cg_memory": max(n, 2) if small else 1, "eps": cost.eps}
+        ambient = all(block.manifold.has_ambient_coordinates for block in variables.blocks)
+        settings |= {"longest_share": LONGEST_STEP[not ambient], "recorded": settings["nit"]}
+        for name, value in settings.items():
+            states[name] = value
+        states["request"] = np.where(wanted, NOTHING, FINISHED)
+        states["status"] = np.where(wanted, RUNNING, CONVERGED)
+        pairs = max(settings["memory"], settings["cg_memory"])
+        self._tables = np.zeros((count, 4, max(pairs, WINDOW)))
+        # On a device, only a batch's vectors are worth bringing to the host.
+        self._compiled = options.fused and n <= LARGEST_COMPILED and (x.is_cpu or count > 1)
+        self._blocks = np.zeros(0, BLOCK)
+        if self._compiled:
+            self._advance = import_module(".compiled", __package__).advance
+            self._array = np.zeros((count, PAIRS + 2 * pairs, n))
+            vectors = torch.from_numpy(self._array)
+            self._blocks = compiled_blocks(variables) if x.is_cpu else self._blocks
+        else:
+            vectors = x.new_empty(count, PAIRS + 2 * pairs, n)
+            vectors[:, :PAIRS] = 0
+        vectors[:, X] = x
+        self._vectors = vectors
+        self._points = self._array[:, X].copy() if len(self._blocks) else np.zeros((0, 0))
+        self._costs, self._egrads = np.zeros(count), np.zeros((0, 0))
+        self.geometry = TorchGeometry(cost, states, vectors, options.preconditioner)
+        self._cascade, self._eps = options.cascade(), cost.eps
 
-    def record(self, here: Iterate, step: Lanes, kept: Lanes) -> None:
-        elapsed = time.perf_counter() - self.started
-        self.rows.append((self.shown_cost(here), here.grad_norm, step, elapsed, kept))
-
-    def advance(self, before: Iterate, here: Iterate, running: Lanes, step: Lanes) -> None:
-        """Count an iteration, and show it to the observers."""
-        kept = where(running, before.kept_share(), np.nan) if before.problem.masked else 1.0
-        self.record(here, step, kept)
-        self.nit = self.nit + running
-        cost, grad_norm, _, elapsed, _ = self.rows[-1]
-        if elapsed >= self.max_time:
-            self.halted = Status.MAX_TIME
-        if self.bar is not None:
-            self.bar.set_postfix(cost=np.nanmin(cost), gradient=np.nanmax(grad_norm), refresh=False)
-            self.bar.update()
-        try:
-            if self.callback is not None and self._wants_result:
-                self.callback(intermediate_result=self.result(here, RUNNING))
-            elif self.callback is not None:
-                self.callback(self.variables.to_user(here.x))
-        except StopIteration:
-            self.halted = Status.CALLBACK
-
-    def result(self, here: Iterate, status: Lanes) -> Result:
-        rows, count, lanes = self.rows, len(self.rows), self.variables.lanes
-
-        def history() -> np.recarray:
-            table = np.recarray((count, *lanes), HISTORY)
-            for index, name in enumerate(HISTORY.names or ()):
-                values = [row[index] for row in rows[:count]]
-                table[name] = [np.broadcast_to(v, lanes) for v in values] if lanes else values
-            return table
-
-        return Result.of(
-            self.variables,
-            here.x,
-            self.shown_cost(here),
-            here.grad_norm,
-            status,
-            self.nit,
-            self.nfev,
-            self.method,
-            history,
+    @property
+    def has_started(self) -> bool:
+        """Whether the start has been evaluated."""
+        return bool(
+            (self.states["stage"] > STARTED).any() or self.states["status"].max() > CONVERGED
         )
 
+    def advance(self, history: np.ndarray, evaluated: bool, now: float) -> int:
+        """Run every problem's decisions, and return their requests."""
+        if self._compiled:
+            arrays = self.states, self._array, self._tables, history, self._blocks, self._points
+            return self._advance(*arrays, self._costs, self._egrads, evaluated, now)
+        for s, w, table, rows in zip(
+            self.states.view(np.recarray), self._vectors, self._tables, history, strict=True
+        ):
+            s.nfev += evaluated and s.request != FINISHED
+            while s.request == NOTHING:
+                decide.decide(s, w, table)
+                decide.record(s, rows, now)
+        return int(np.bitwise_or.reduce(self.states["request"]))
 
-def solve(
-    problem: Problem, x: Tensor, method: Method, judge: Judge, run: Run, wanted: Lanes
-) -> tuple[Iterate, Lanes]:
-    """Iterate from `x` until each `wanted` problem has a status. Return the point and statuses."""
-    counted = problem.objective.nfev
+    def serve(self, pending: int) -> bool:
+        """Serve one kind of request, and return whether that was an evaluation.
 
-    def charge(lanes: Lanes) -> None:
-        """Count the latest calls of the cost against the problems that they served."""
-        nonlocal counted
-        run.nfev = run.nfev + where(lanes, problem.objective.nfev - counted, 0)
-        counted = problem.objective.nfev
-
-    best = here = problem.at(x)
-    status = where(wanted, RUNNING, Status.CONVERGED)
-    if not run.rows:
-        run.record(here, 0.0, np.nan)
-    try:
-        scales = Scales(here)
-        status = where(wanted, judge.admit(here, scales), status)
-        stuck = nobody = full(problem.variables.lanes, False)
-        paused = judge.pauses(here, nobody, nobody, scales)
-        undecided = np.equal(status, RUNNING)
-        while some(undecided) and run.halted is None:
-            spent = run.nit >= run.maxiter
-            running, before = undecided & ~(paused | stuck | spent), here
-            if some(running):
-                here, failed = method.step(here, running, scales)
-                secant = here.since(before)
-                method.learn(secant)
-                stuck = stuck | failed
-            else:
-                # A verdict costs the whole batch some evaluations, so all wait for it together.
-                here, verdict, running = judge.verdict(
-                    here, undecided, stuck, spent, run.nit, scales
-                )
-                status, paused, stuck = where(undecided, verdict, status), nobody, nobody
-                charge(undecided)
-                undecided = np.equal(status, RUNNING)
-                if not some(running):
-                    continue
-                method.forget(running)
-                secant = here.since(before)
-            scales.learn(secant)
-            charge(running)
-            paused = paused | (running & judge.pauses(here, running, secant.moved, scales))
-            best = here.merged(best.cost + scales.noise < here.cost, best)
-            run.advance(before, here, running, secant.length)
-    except KeyboardInterrupt:
-        run.halted = Status.INTERRUPTED
-        here = here.merged(np.equal(status, RUNNING) & (best.cost < here.cost), best)
-        if not np.array_equal(run.rows[-1][1], here.grad_norm, equal_nan=True):
-            run.record(here, np.nan, np.nan)
-    charge(wanted)
-    return here, where(np.equal(status, RUNNING), run.halted or RUNNING, status)
-
-
-def _takes_result(callback: Callable) -> bool:
-    """SciPy's convention: the parameter's name asks for a result in place of the point."""
-    try:
-        return set(inspect.signature(callback).parameters) == {"intermediate_result"}
-    except ValueError:  # a builtin without a signature
+        Those come after the cheaper kinds, so that each serves as many problems as it can.
+        """
+        if pending & ~(EVALUATIONS | CASCADE | FINISHED):
+            for request, method in _GEOMETRY.items():
+                if pending & request:
+                    method(self.geometry)
+            return False
+        if pending & EVALUATIONS:
+            self._evaluate(gradient_only=not pending & (TRIAL | PERTURBATION))
+            return True
+        assert self._cascade is not None
+        lanes = self.geometry.asking(CASCADE)
+        self.geometry.direct(lanes, self._cascade.propose(self.geometry, lanes), masked=True)
         return False
+
+    def _evaluate(self, gradient_only: bool) -> None:
+        cost = self.cost
+        if len(self._blocks):
+            self._egrads = cost.on_arrays(self._points, None if gradient_only else self._costs)
+        else:
+            x = self.geometry.trial_points()
+            found = (np.nan, cost.gradient(x)) if gradient_only else cost.value_and_gradient(x)
+        if cost.eps != self._eps:  # the cost's result may be coarser than the variables
+            self.states["eps"] = self._eps = cost.eps
+        if cost.differences is not None:
+            self.states["cost_error"] = cost.differences.noise
+            self.states["gradient_error"] = cost.differences.error
+        if not len(self._blocks):
+            self.geometry.measure(*found)
+
+    def outcome(self, halted: int | None = None, best: bool = False) -> Outcome:
+        """Return where each problem is, or with `best` the best point that it has been at."""
+        field, x = self.geometry.field, self.geometry.read(X).clone()
+        cost, norm, status = (field(name).copy() for name in ("cost", "norm", "status"))
+        running = status == RUNNING
+        if best and (worse := running & (cost > field("best_cost"))).any():
+            x = torch.where(
+                torch.as_tensor(worse).to(x.device)[..., None], self.geometry.read(X_BEST), x
+            )
+            cost, norm = (
+                np.where(worse, field("best_cost"), cost),
+                np.where(worse, field("best_norm"), norm),
+            )
+        status = np.where(running, RUNNING if halted is None else halted, status)
+        known = isinstance(self.cost, Objective) and not best
+        egrad = self.geometry.read(EGRAD).clone() if known else None
+        return Outcome(x, cost[()], norm[()], status[()], egrad)
+
+
+_GEOMETRY: dict[int, Callable[[TorchGeometry], Any]] = {
+    PROJECTION: TorchGeometry.project,
+    MASK: TorchGeometry.mask,
+    PRECONDITIONER: TorchGeometry.precondition,
+    PRODUCT: TorchGeometry.multiply,
+    CORRECTION: TorchGeometry.correct,
+}

@@ -1,73 +1,27 @@
 """What `minimize` returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from .. import plots
+from ..problems.objective import Lanes, Objective
 from ..problems.variables import Variables
-from .lanes import Lanes
+from .loop import Outcome
+from .status import Status
 
+_STATUSES = {int(status): status for status in Status}
 HISTORY = np.dtype([(name, float) for name in ("cost", "grad_norm", "step", "time", "kept")])
-
-
-class Status(IntEnum):
-    """Why a problem stopped. Only `CONVERGED` is a success."""
-
-    RUNNING = -1
-    CONVERGED = 0
-    MAX_ITERATIONS = 1
-    MAX_TIME = 2
-    STALLED = 3
-    WRONG_GRADIENT = 4
-    NOT_FINITE = 5
-    INFEASIBLE = 6
-    CALLBACK = 7
-    INTERRUPTED = 8
-    DIVERGED = 9
-
-    @property
-    def message(self) -> str:
-        return _MESSAGES[self]
-
-
-RUNNING = Status.RUNNING
-
-_MESSAGES = {
-    Status.RUNNING: "Still running.",
-    Status.CONVERGED: "The gradient is within tolerance, or as small as rounding allows.",
-    Status.MAX_ITERATIONS: "Reached maxiter before converging. Raise it, or go on from this x.",
-    Status.MAX_TIME: "Reached max_time before converging. Raise it, or go on from this x.",
-    Status.STALLED: (
-        "No step lowers the cost, though the gradient is not small. The cost may be noisy or have "
-        "a kink here, or its gradient may be inexact: run check_gradient()."
-    ),
-    Status.WRONG_GRADIENT: (
-        "The gradient does not match the cost. jac must return the Euclidean gradient of fun: "
-        "check its sign and scale with check_gradient()."
-    ),
-    Status.NOT_FINITE: (
-        "The cost at x0 is not finite, or its gradient is not, as autograd's is at a zero distance "
-        "or at tied eigenvalues. Start from another point."
-    ),
-    Status.DIVERGED: "x or the cost is running off to infinity. Is the cost bounded below?",
-    Status.INFEASIBLE: (
-        "The constraints could not be met. They may contradict each other or the manifold, or "
-        "need another start."
-    ),
-    Status.CALLBACK: "The callback raised StopIteration.",
-    Status.INTERRUPTED: "Interrupted. x is the best point so far, and you can go on from it.",
-}
 
 
 @dataclass(repr=False, eq=False)
 class Result:
     """The outcome of `minimize`. In a batch, each field has one entry for each problem.
+
+    As in SciPy, `result["x"]` is `result.x`.
 
     Attributes:
         x: The point, in the form, dtype and device of `x0`.
@@ -78,7 +32,8 @@ class Result:
         message: The same in words, with the remedy.
         nit: The number of iterations.
         nfev: The number of calls to `fun`.
-        method: The method that was used.
+        njev: The number of gradients.
+        method: The method that finished the run.
         violation: The largest violation of any of the `constraints`.
         multipliers: One array for each of the `constraints`, such that grad f = Σ λ·grad c.
     """
@@ -91,26 +46,27 @@ class Result:
     message: Any
     nit: Any
     nfev: Any
+    njev: Any
     method: str
     _history: Any
+    _jac: Any
     violation: Any = 0.0
     multipliers: list[Any] = field(default_factory=list)
 
     @classmethod
     def of(
         cls,
-        variables: Variables,
-        x: Tensor,
-        cost: Lanes,
-        grad_norm: Lanes,
-        status: Lanes,
+        objective: Objective,
+        outcome: Outcome,
         nit: Lanes,
         nfev: Lanes,
+        njev: Lanes,
         method: str,
         history: Callable[[], np.recarray],
     ) -> "Result":
+        variables, (x, cost, grad_norm, status, egrad) = objective.variables, outcome
         codes = np.broadcast_to(status, variables.lanes)
-        statuses = [Status(code) for code in codes.ravel()]
+        statuses = [_STATUSES[code] for code in codes.ravel().tolist()]
         messages = [code.message for code in statuses]
         return cls(
             x=variables.to_user(x),
@@ -121,8 +77,10 @@ class Result:
             message=messages if variables.lanes else messages[0],
             nit=for_user(variables, nit),
             nfev=for_user(variables, nfev),
+            njev=for_user(variables, njev),
             method=method,
             _history=history,
+            _jac=lambda: objective.as_jac(x, egrad),
         )
 
     @property
@@ -136,8 +94,26 @@ class Result:
             self._history = self._history()
         return self._history
 
+    @property
+    def jac(self) -> Any:
+        """The gradient of `fun` at `x`, as `jac` would return it."""
+        if callable(self._jac):
+            self._jac = self._jac()
+        return self._jac
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.keys():
+            raise KeyError(name)
+        return getattr(self, name)
+
+    def keys(self) -> list[str]:
+        return [*(name for name in vars(self) if not name.startswith("_")), "jac", "history"]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_history": self.history}
+        return {**self.__dict__, "_history": self.history, "_jac": self.jac}
 
     def plot(self) -> Any:
         """Draw the history, and return the matplotlib figure."""

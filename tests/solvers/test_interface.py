@@ -180,11 +180,11 @@ def test_callbacks_follow_scipy():
 
 def test_a_time_limit_stops_the_run():
     r = solve(options={"max_time": 0})
-    assert (r.status, r.nit) == (mc.Status.MAX_TIME, 1)
+    assert (r.status, r.nit) == (mc.Status.MAX_TIME, 0)
 
 
 @pytest.mark.parametrize("last_call", range(2, 30, 3))
-def test_ctrl_c_returns_the_best_point_so_far(last_call):
+def test_ctrl_c_propagates_with_the_best_point_so_far(last_call):
     d, calls = torch.logspace(0, 4, 10, dtype=F64), []
 
     def fun(x):
@@ -193,7 +193,9 @@ def test_ctrl_c_returns_the_best_point_so_far(last_call):
             raise KeyboardInterrupt
         return d @ x**2
 
-    r = solve(fun, method="bb")
+    with pytest.raises(KeyboardInterrupt) as caught:
+        solve(fun, method="bb")
+    r = caught.value.result
     assert (r.status, r.success) == (mc.Status.INTERRUPTED, False)
     assert r.fun == r.history.cost.min() == r.history[-1].cost == pytest.approx((d @ r.x**2).item())
 

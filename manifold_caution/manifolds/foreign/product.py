@@ -80,8 +80,11 @@ class ProductSpace(TangentSpace):
         rows = [kinks.reshape(*self.x.shape[:-1], -1) for kinks in found]
         return torch.cat(rows, -1).any(-1, keepdim=True) if rows else None
 
-    def stencil(self, share: float) -> tuple[Tensor, Tensor | None]:
-        steps, inward = zip(*(factor.stencil(share) for factor in self.factors), strict=True)
+    def stencil(self, share: Tensor | float) -> tuple[Tensor, Tensor | None]:
+        pairs = zip(
+            self.factors, self.manifold.split(share * torch.ones_like(self.x.real)), strict=True
+        )
+        steps, inward = zip(*(factor.stencil(part) for factor, part in pairs), strict=True)
         if all(part is None for part in inward):
             return self.manifold.join(steps), None
         parts = [0 * step if w is None else w for step, w in zip(steps, inward, strict=True)]
@@ -103,6 +106,10 @@ class Product(Adapter):
     @property
     def has_ambient_coordinates(self) -> bool:
         return all(factor.has_ambient_coordinates for factor in self.factors)
+
+    @property
+    def has_frame(self) -> bool:
+        return all(factor.has_frame for factor in self.factors)
 
     def split(self, packed: Tensor) -> list[Tensor]:
         parts = zip(self.base.slices, self.base.shapes, strict=True)

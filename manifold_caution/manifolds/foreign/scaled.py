@@ -57,7 +57,7 @@ class ScaledSpace(WrappedSpace):
     def magnitudes(self) -> Tensor:
         return self.inner.magnitudes * self._scale
 
-    def stencil(self, share: float) -> tuple[Tensor, Tensor | None]:
+    def stencil(self, share: Tensor | float) -> tuple[Tensor, Tensor | None]:
         steps, inward = self.inner.stencil(share)
         return steps * self._scale, None if inward is None else inward * self._scale
 

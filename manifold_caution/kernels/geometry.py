@@ -1,0 +1,139 @@
+"""Compiled tangent spaces of flat space, spheres, Stiefel and Grassmann, and their products.
+
+A vector is flat and in float64. Each record of `blocks` describes one variable: its `kind`, the
+index at which it `start`s, and its number of `points`, each of `rows` × `columns`. A sphere's point
+is one row, and its `radius` is 0 if each point keeps its own.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba.extending import register_jitable
+from numpy.typing import NDArray
+
+from .jit import VECTORISED as OPTIONS
+
+Array = NDArray[Any]
+
+FLAT, SPHERE, STIEFEL, GRASSMANN = range(4)
+
+
+@register_jitable(**OPTIONS)
+def _product(a: Array, b: Array, rows: int, columns: int, transposed: bool) -> Array:
+    """Return aᵀb for two flat tall matrices, or ab for a tall and a square one. It is flat too."""
+    left = a.reshape((rows, columns))
+    if transposed:
+        return np.dot(left.T, b.reshape((rows, columns))).reshape(columns * columns)
+    return np.dot(left, b.reshape((columns, columns))).reshape(rows * columns)
+
+
+@register_jitable(**OPTIONS)
+def _remove(out: Array, v: Array, x: Array, g: Array, blocks: Array, projecting: bool) -> None:
+    """Subtract v·(xᵀg) at each point. xᵀg is made symmetric, but in Grassmann's projection."""
+    for block in blocks:
+        size, p = block.rows * block.columns, block.columns
+        for point in range(0 if block.kind == FLAT else block.points):
+            low = block.start + point * size
+            xs, gs = x[low : low + size], g[low : low + size]
+            outs, vs = out[low : low + size], v[low : low + size]
+            if block.kind == SPHERE:
+                xx = xg = 0.0
+                for i in range(size):
+                    xx, xg = xx + xs[i] * xs[i], xg + xs[i] * gs[i]
+                along = xg / xx
+                for i in range(size):
+                    outs[i] -= along * vs[i]
+                continue
+            overlap = _product(xs, gs, block.rows, p, size > 0)
+            for i in range(0 if projecting and block.kind == GRASSMANN else p):
+                for j in range(i):
+                    mean = (overlap[i * p + j] + overlap[j * p + i]) / 2
+                    overlap[i * p + j] = overlap[j * p + i] = mean
+            normal = _product(vs, overlap, block.rows, p, size < 0)
+            for i in range(size):
+                outs[i] -= normal[i]
+
+
+@register_jitable(inline="always")
+def project(v: Array, x: Array, blocks: Array) -> None:
+    _remove(v, x, x, v, blocks, True)
+
+
+@register_jitable(inline="always")
+def correct(product: Array, x: Array, egrad: Array, v: Array, blocks: Array) -> None:
+    """Turn the Euclidean Hessian's `product` with `v` into the Riemannian one's."""
+    _remove(product, v, x, egrad, blocks, False)
+    _remove(product, x, x, product, blocks, True)
+
+
+@register_jitable(**OPTIONS, _nrt=False)
+def _invert_cholesky(a: Array, p: int) -> None:
+    """Replace the flat a = RᵀR by R⁻¹."""
+    for i in range(p):
+        for j in range(i, p):
+            total = a[i * p + j]
+            for k in range(i):
+                total -= a[k * p + i] * a[k * p + j]
+            a[i * p + j] = math.sqrt(total) if i == j else total / a[i * p + i]
+            if i < j:
+                a[j * p + i] = 0
+    for j in range(p):
+        a[j * p + j] = 1 / a[j * p + j]
+        for i in range(j):
+            total = 0.0
+            for k in range(i, j):
+                total += a[i * p + k] * a[k * p + j]
+            a[i * p + j] = -total * a[j * p + j]
+
+
+@register_jitable(**OPTIONS)
+def retract(out: Array, x: Array, v: Array, t: float, blocks: Array) -> None:
+    """Write the default retraction along t·v, which must be tangent and of moderate length."""
+    for block in blocks:
+        size, p = block.rows * block.columns, block.columns
+        for point in range(block.points):
+            low = block.start + point * size
+            y, xs, vs = out[low : low + size], x[low : low + size], v[low : low + size]
+            before = square = 0.0
+            for i in range(size):
+                y[i] = entry = xs[i] + t * vs[i]
+                before, square = before + xs[i] * xs[i], square + entry * entry
+            if t == 0 or block.kind == FLAT:
+                continue
+            if block.kind == SPHERE:
+                scale = (block.radius or math.sqrt(before)) * math.sqrt(square) / square
+                for i in range(size):
+                    y[i] *= scale
+                continue
+            # Cholesky QR loses a factor cond(YᵀY) ≤ 1 + ‖t·v‖². A second pass wins that back.
+            for _ in range(1 if square < p + 1 else 2):
+                factor = _product(y, y, block.rows, p, size > 0)
+                _invert_cholesky(factor, p)
+                q = _product(y, factor, block.rows, p, size < 0)
+                for i in range(size):
+                    y[i] = q[i]
+
+
+@register_jitable(_nrt=False)
+def round_point(x: Array, blocks: Array) -> None:
+    """Round the variables that are in single precision, so that x is what the cost will see."""
+    for block in blocks:
+        for i in range(block.points * block.rows * block.columns if block.single else 0):
+            x[block.start + i] = np.float32(x[block.start + i])
+
+
+@register_jitable(**OPTIONS, _nrt=False)
+def sizes(x: Array, blocks: Array) -> tuple[float, float, float]:
+    """Return the norm of x, and the least norms among the curved and the flat variables."""
+    total, curved, flat = 0.0, math.inf, math.inf
+    for block in blocks:
+        part, square = x[block.start : block.start + block.points * block.rows * block.columns], 0.0
+        for i in range(part.size):
+            square += part[i] * part[i]
+        total += square
+        if block.kind == FLAT:
+            flat = min(flat, square)
+        else:
+            curved = min(curved, square)
+    return math.sqrt(total), math.sqrt(curved), math.sqrt(flat)

@@ -1,0 +1,140 @@
+"""The decisions and the commonest geometry, compiled into one call for each evaluation."""
+
+import hashlib
+import inspect
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numba.extending import overload, register_jitable
+
+from ..kernels import geometry
+from ..kernels import vectors as kernels
+from ..kernels.jit import cached
+from . import decide, state, vectors
+from .state import (
+    CORRECTION,
+    DIFFERENCE,
+    EGRAD,
+    EGRAD_TRIAL,
+    EVALUATIONS,
+    G_TRIAL,
+    HD,
+    NOTHING,
+    PERTURBATION,
+    PROJECTION,
+    X_TRIAL,
+    D,
+    G,
+    S,
+    State,
+    X,
+    Y,
+)
+
+_DECISIONS = (*decide.MODULES, decide, state)
+
+
+def _register() -> None:
+    """Let compiled code call the decisions, with the kernels in place of torch's arithmetic."""
+    for module in _DECISIONS:
+        for function in vars(module).values():
+            if inspect.isfunction(function) and function.__module__ == module.__name__:
+                register_jitable(error_model="numpy", _nrt=False)(function)
+    for name in ("dot", "assign", "add", "add_and_dot", "clear", "randomize"):
+        kernel = getattr(kernels, name)
+        overload(getattr(vectors, name), jit_options=kernels.OPTIONS, strict=False)(
+            lambda *_, kernel=kernel: kernel
+        )
+
+
+@register_jitable(**geometry.OPTIONS)
+def _place(s: State, w: Any, blocks: Any, point: Any) -> None:
+    """Put the point that the problem wants evaluated in X_TRIAL, and in `point`."""
+    if s.request == PERTURBATION:
+        for i in range(point.size):
+            w[X_TRIAL, i] = w[X, i] + w[X, i] * s.t * w[D, i]
+    else:
+        geometry.retract(w[X_TRIAL], w[X], w[D], s.t, blocks)
+    geometry.round_point(w[X_TRIAL], blocks)
+    for i in range(point.size):
+        point[i] = w[X_TRIAL, i]
+
+
+@register_jitable(**geometry.OPTIONS)
+def _measure(s: State, w: Any, blocks: Any, cost: float, egrad: Any) -> None:
+    """Take in the evaluation at the trial point, as `TorchGeometry.measure` does."""
+    n = egrad.size
+    if s.request == DIFFERENCE:
+        for i in range(n):
+            w[HD, i] = (egrad[i] - w[EGRAD, i]) * (1 / s.t)
+        s.request = CORRECTION
+        return
+    pull = 0.0
+    for i in range(n):
+        w[EGRAD_TRIAL, i] = w[G_TRIAL, i] = egrad[i]
+        pull += egrad[i] * egrad[i]
+    geometry.project(w[G_TRIAL], w[X_TRIAL], blocks)
+    norm = slope = stride = 0.0
+    for i in range(n):
+        g, step = w[G_TRIAL, i], w[X_TRIAL, i] - w[X, i]
+        w[S, i], w[Y, i] = step, g - w[G, i]
+        norm, slope, stride = norm + g * g, slope + g * w[D, i], stride + step * step
+    s.trial_size, s.trial_least_scale, s.trial_least_flat = geometry.sizes(w[X_TRIAL], blocks)
+    s.trial_norm, s.trial_slope, s.stride = np.sqrt(norm), slope, np.sqrt(stride)
+    s.trial_pull, s.trial_x_norm = np.sqrt(pull), s.trial_size
+    s.trial_terms = s.trial_pull * s.trial_size
+    s.trial_cost = cost if abs(cost) < np.inf and norm < np.inf else np.nan
+    s.request = NOTHING
+
+
+def _build(sources: str) -> Any:
+    # Numba's cache watches only this file, and what a function closes over.
+    @cached
+    def advance(
+        states: Any,
+        all_vectors: Any,
+        tables: Any,
+        history: Any,
+        blocks: Any,
+        points: Any,
+        costs: Any,
+        egrads: Any,
+        evaluated: bool,
+        now: float,
+    ) -> int:
+        """Run every problem until it needs what only Python can give. Return all those requests.
+
+        With no `blocks`, all geometry is left to Python. Otherwise `points` is filled with the
+        points to evaluate, and `costs` and `egrads` hold the results if they were `evaluated`.
+        """
+        pending = 0 * len(sources)
+        for lane in range(len(states)):
+            s, w = states[lane], all_vectors[lane]
+            if evaluated and s.request & EVALUATIONS:
+                s.nfev += 1
+                if len(blocks):
+                    _measure(s, w, blocks, costs[lane], egrads[lane])
+            while True:
+                if s.request == NOTHING:
+                    decide.decide(s, w, tables[lane])
+                    decide.record(s, history[lane], now)
+                    if len(blocks) and s.request & EVALUATIONS:
+                        _place(s, w, blocks, points[lane])
+                elif len(blocks) and s.request == PROJECTION:
+                    geometry.project(w[D], w[X], blocks)
+                    s.length, s.request = np.sqrt(vectors.dot(w, D, D)), NOTHING
+                elif len(blocks) and s.request == CORRECTION:
+                    geometry.correct(w[HD], w[X], w[EGRAD], w[D], blocks)
+                    s.request = NOTHING
+                else:
+                    break
+            pending |= s.request
+        return pending
+
+    return advance
+
+
+_register()
+_FILES = [Path(str(module.__file__)) for module in (*_DECISIONS, kernels, geometry)]
+advance = _build(hashlib.sha256(b"".join(file.read_bytes() for file in _FILES)).hexdigest())

@@ -1,0 +1,156 @@
+"""Run one problem's decisions, from stage to stage, until they need something."""
+
+import numpy as np
+
+from . import gradient_check, iteration, noise, saddles, stopping
+from .methods import atlas, conjugate_gradients, directions, line_search, trust_regions
+from .state import (
+    AFTER_STEP,
+    ATLAS,
+    BEGIN,
+    CASCADE,
+    CASCADE_PROPOSED,
+    CASCADE_TRIAL,
+    CG_CONJUGATE,
+    CG_NEXT,
+    CG_PRODUCT,
+    CG_STEP,
+    CHECK_DIRECTION,
+    CHECK_TRIAL,
+    ESCAPE_TRIAL,
+    ITERATE,
+    LEARN_SCALE,
+    NEWTON_STEP,
+    NEWTON_TRIAL,
+    NOISE_SAMPLE,
+    PRECONDITIONED_GRADIENT,
+    SADDLE_FOUND,
+    SADDLE_SEARCH,
+    SADDLE_START,
+    SEARCH_DIRECTION,
+    SEARCH_TRIAL,
+    STARTED,
+    STEEPEST_DESCENT,
+    TRUST_REGIONS,
+    VERDICT,
+    VERDICT_CHECKED,
+    VERDICT_NOISE,
+    VERDICT_SLOPE_NOISE,
+    VERDICT_STEP,
+    VERDICT_TRIAL,
+    D,
+    State,
+    Table,
+    Vectors,
+    ask,
+    finish,
+    try_step,
+)
+from .status import NOT_FINITE
+from .vectors import clear
+
+MODULES = (
+    *(gradient_check, iteration, noise, saddles, stopping),
+    *(atlas, conjugate_gradients, directions, line_search, trust_regions),
+)
+"""Where the decisions are."""
+
+
+def _start(s: State, w: Vectors) -> None:
+    s.cost = np.nan
+    iteration.move(s, w)
+    s.best_cost, s.best_norm, s.least_norm, s.milestone = s.cost, s.norm, s.norm, s.norm
+    s.first_x_norm, s.milestone_nit = s.x_norm, s.nit
+    s.least_curvature, s.verdict_cost, s.verdict_length = np.inf, np.inf, np.inf
+    s.patience, s.kept, s.curvature = iteration.PATIENCE, np.nan, np.nan
+    if s.nit == 0:
+        s.recorded = -1
+    if s.cost == s.cost:
+        s.judging = True  # so that there is no step to learn from
+        gradient_check.begin_check(s, w, AFTER_STEP)
+    else:
+        finish(s, NOT_FINITE)
+
+
+def _iterate(s: State, w: Vectors, table: Table) -> None:
+    s.judging, s.kept = False, 1.0
+    if s.method == TRUST_REGIONS:
+        trust_regions.begin_model(s, w)
+    elif s.method == ATLAS:
+        ask(s, CASCADE, CASCADE_PROPOSED)
+    else:
+        directions.begin_direction(s, w, table)
+
+
+def decide(s: State, w: Vectors, table: Table) -> None:
+    """Run the present stage."""
+    stage = s.stage
+    if stage == BEGIN:
+        clear(w, D)
+        try_step(s, 0.0, STARTED)
+    elif stage == STARTED:
+        _start(s, w)
+    elif stage == ITERATE:
+        _iterate(s, w, table)
+    elif stage == AFTER_STEP:
+        directions.learn(s, w, table)
+    elif stage == PRECONDITIONED_GRADIENT:
+        directions.end_direction(s, w, table)
+    elif stage == LEARN_SCALE:
+        directions.learn_scale(s, w, table)
+    elif stage == STEEPEST_DESCENT:
+        directions.steepest_descent(s, w)
+    elif stage == SEARCH_DIRECTION:
+        line_search.begin_search(s, w, table)
+    elif stage == SEARCH_TRIAL:
+        line_search.judge_trial(s, w)
+    elif stage == CASCADE_PROPOSED:
+        atlas.try_cascade(s, w)
+    elif stage == CASCADE_TRIAL:
+        atlas.safe_step(s, w)
+    elif stage == CG_NEXT:
+        conjugate_gradients.next_direction(s, w)
+    elif stage == CG_CONJUGATE:
+        conjugate_gradients.conjugate(s, w, table)
+    elif stage == CG_PRODUCT:
+        conjugate_gradients.multiply(s, w)
+    elif stage == CG_STEP:
+        conjugate_gradients.step(s, w, table)
+    elif stage == NEWTON_STEP:
+        trust_regions.try_model(s, w)
+    elif stage == NEWTON_TRIAL:
+        trust_regions.judge_step(s, w)
+    elif stage == CHECK_DIRECTION:
+        gradient_check.aim_check(s, w)
+    elif stage == CHECK_TRIAL:
+        gradient_check.judge_check(s, w)
+    elif stage == NOISE_SAMPLE:
+        noise.add_sample(s, w)
+    elif stage == VERDICT:
+        stopping.begin_verdict(s, w)
+    elif stage == VERDICT_CHECKED:
+        stopping.after_check(s, w)
+    elif stage == VERDICT_NOISE:
+        stopping.solve_newton(s, w)
+    elif stage == VERDICT_STEP:
+        stopping.weigh_step(s, w)
+    elif stage == VERDICT_SLOPE_NOISE:
+        stopping.weigh_slope(s, w)
+    elif stage == VERDICT_TRIAL:
+        stopping.judge_newton(s, w)
+    elif stage == SADDLE_SEARCH:
+        saddles.begin_screen(s, w)
+    elif stage == SADDLE_START:
+        saddles.screen(s, w)
+    elif stage == SADDLE_FOUND:
+        saddles.after_screen(s)
+    elif stage == ESCAPE_TRIAL:
+        saddles.escape(s, w)
+
+
+def record(s: State, history: Table, now: float) -> None:
+    """Write the latest iteration's row of the history, if it is new."""
+    if s.recorded < s.nit:
+        row, s.recorded = s.nit, s.nit
+        history[row, 0], history[row, 1], history[row, 2] = s.cost, s.norm, s.step_length
+        history[row, 3], history[row, 4] = now, s.kept

@@ -1,0 +1,250 @@
+"""Serve the decisions' requests with the manifolds' own tangent spaces, a whole batch at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..caution import CautiousStep
+from ..problems.objective import Differentiable, Lanes, Product
+from ..problems.point import Point, on_host
+from .state import (
+    CORRECTION,
+    DIFFERENCE,
+    EGRAD,
+    EGRAD_TRIAL,
+    EVALUATIONS,
+    G_TRIAL,
+    HD,
+    MASK,
+    NOTHING,
+    PERTURBATION,
+    PRECONDITIONER,
+    PRODUCT,
+    PROJECTION,
+    TRIAL,
+    X_TRIAL,
+    D,
+    G,
+    S,
+    X,
+    Y,
+)
+
+CLIPPED = 1e-2
+"""A bound has cut a step short if it has changed the step by this share. Curvature changes a short
+step by less, and a long one may as well be treated as bent."""
+
+
+def _norm(v: Tensor) -> Lanes:
+    peak = v.abs().amax(-1, keepdim=True).clamp_min(torch.finfo(v.dtype).tiny)
+    return on_host(peak[..., 0]) * on_host(torch.linalg.vector_norm(v / peak, dim=-1))
+
+
+def _dot(a: Tensor, b: Tensor) -> Lanes:
+    size = _norm(b)
+    return on_host((a * (b / _column(np.where(size > 0, size, 1.0), b))).sum(-1)) * size
+
+
+def _column(values: Lanes, like: Tensor) -> Tensor:
+    values = torch.as_tensor(np.array(values)[..., None])
+    return values.to(torch.bool if values.dtype == torch.bool else like.dtype).to(like.device)
+
+
+class TorchGeometry:
+    """The vectors of a batch, with the tangent spaces at its points and at its trial points."""
+
+    def __init__(
+        self, cost: Differentiable, states: Any, vectors: Tensor, preconditioner: Callable | None
+    ) -> None:
+        self.cost, self.variables, self.states = cost, cost.variables, states
+        self._vectors, self._preconditioner = vectors, preconditioner
+        self._here: Point | None = None
+        self._trial: Point | None = None
+        self._product: tuple[Point, Product | None] | None = None
+        self._steps: tuple[Point, list[CautiousStep]] | None = None
+
+    def field(self, name: str) -> Lanes:
+        return self.states[name].reshape(self.variables.lanes)
+
+    def asking(self, requests: int) -> Lanes:
+        return self.field("request") & requests > 0
+
+    def read(self, row: int) -> Tensor:
+        """Return a vector of every problem. It may be the decisions' own memory."""
+        variables = self.variables
+        v = self._vectors[:, row] if variables.lanes else self._vectors[0, row]
+        return v.to(variables.dtype).to(variables.device).contiguous()
+
+    def _write(self, row: int, v: Tensor, lanes: Lanes) -> None:
+        if lanes.all():
+            self._vectors[:, row] = v
+        else:
+            chosen = torch.from_numpy(np.flatnonzero(lanes))
+            self._vectors[chosen, row] = v[chosen].to(self._vectors)
+
+    def _report(self, lanes: Lanes, **fields: Lanes) -> None:
+        for name, values in fields.items():
+            np.copyto(self.field(name), values, where=lanes)
+
+    def _only(self, lanes: Lanes, v: Tensor, otherwise: Tensor | float = 0.0) -> Tensor:
+        return v if lanes.all() else torch.where(_column(lanes, v), v, otherwise)
+
+    def here(self) -> Point:
+        x = self.read(X)
+        for point in (self._here, self._trial):
+            if point is not None and torch.equal(point.x, x):
+                self._here = point
+                return point
+        self._here = Point(self.variables, x.clone())
+        return self._here
+
+    def cautious_steps(self) -> list[CautiousStep]:
+        here, variables = self.here(), self.variables
+        if self._steps is None or self._steps[0] is not here:
+            pairs = zip(here.spaces, variables.blocks, strict=True)
+            self._steps = here, [CautiousStep(s, b.mask, variables.batch_dims) for s, b in pairs]
+        return self._steps[1]
+
+    # Requests that need no evaluation.
+
+    def direct(self, lanes: Lanes, d: Tensor, masked: bool = False) -> None:
+        """Answer a request with the direction `d`."""
+        self._write(D, d, lanes)
+        self._report(lanes, length=self.here().length(d), request=NOTHING)
+        counts = (
+            [step.counts for step in self.cautious_steps() if step.counts is not None]
+            if masked
+            else []
+        )
+        if counts:
+            kept, voters = on_host(torch.stack(counts).sum(0))
+            self._report(lanes, kept=np.where(voters > 0, kept / voters, 1.0))
+
+    def project(self) -> None:
+        lanes = self.asking(PROJECTION)
+        self.direct(
+            lanes, self.here().each("face", self._only(lanes, self.read(D)), self.read(EGRAD))
+        )
+
+    def mask(self) -> None:
+        lanes, steps = self.asking(MASK), self.cautious_steps()
+        update = -self._only(lanes, self.read(D))
+        masked = self.variables.each(CautiousStep.direction, steps, update, self.read(EGRAD))
+        self.direct(lanes, -masked, masked=True)
+
+    def precondition(self) -> None:
+        """Turn a covector into a vector, by the metric and then the user's preconditioner."""
+        lanes, here, variables = self.asking(PRECONDITIONER), self.here(), self.variables
+        c = here.each("face", self._only(lanes, self.read(D)), self.read(EGRAD))
+        v = here.each("sharp", c)
+        if self._preconditioner is not None:
+            given = (variables.to_user(flat) for flat in (here.x, here.each("vector", v)))
+            output = variables.from_user(
+                self._preconditioner(*given), "The preconditioner's result"
+            )
+            v = here.each("coordinates", output)
+        self._write(D, v, lanes)
+        self._report(lanes, request=NOTHING)
+
+    def multiply(self) -> None:
+        """Put the exact Euclidean product in HD, or NaN if there is none."""
+        lanes, here = self.asking(PRODUCT), self.here()
+        if self._product is None or self._product[0] is not here:
+            self._product = here, self.cost.hessian(here.x, True)
+        v = here.each("vector", self._only(lanes, self.read(D)))
+        product = None if self._product[1] is None else self._product[1](v)
+        self._write(HD, v * torch.nan if product is None else product, lanes)
+        self._report(lanes, request=CORRECTION)
+
+    def correct(self) -> None:
+        lanes = self.asking(CORRECTION)
+        product, d = (self._only(lanes, self.read(row)) for row in (HD, D))
+        self._write(HD, self.here().each("hessian", self.read(EGRAD), product, d), lanes)
+        self._report(lanes, request=NOTHING)
+
+    def hessian(self, v: Tensor) -> Tensor:
+        """Return the Riemannian Hessian along `v` for every problem, outside their decisions."""
+        here, egrad = self.here(), self.read(EGRAD)
+        exact = self.cost.hessian(here.x, True)
+        product = None if exact is None else exact(here.each("vector", v))
+        if product is None or not product.isfinite().all():
+            width = np.sqrt(self.cost.eps * self.field("size") * self.field("detail"))
+            t = _column(width / np.maximum(here.length(v), width), v)
+            product = (self.cost.gradient(here.each("projected_step", t * v)) - egrad) / t
+        return here.each("hessian", egrad, product, v)
+
+    # Evaluations.
+
+    def trial_points(self) -> Tensor:
+        """Return the point at which each problem wants the cost, or its own if it wants none."""
+        here, variables = self.here(), self.variables
+        self._step = self._only(
+            self.asking(EVALUATIONS), self.read(D) * _column(self.field("t"), here.x)
+        )
+        moving, x = self.asking(TRIAL | DIFFERENCE) & (self.field("t") != 0), here.x
+        if moving.any():
+            x = self._only(moving, here.each("retract", self._only(moving, self._step)), x)
+        if (perturbed := self.asking(PERTURBATION)).any():
+            changed = torch.addcmul(here.x, here.x, self._only(perturbed, self._step))
+            nearest = variables.each(lambda b, y: b.manifold.projx(y), variables.blocks, changed)
+            x = self._only(perturbed, nearest, x)
+        self._trial = here if x is here.x else Point(variables, x)
+        return x
+
+    def measure(self, cost: Lanes, egrad: Tensor) -> None:
+        """Take in the evaluation at the trial points."""
+        here, there = self.here(), self._trial
+        assert there is not None
+        if (lanes := self.asking(DIFFERENCE)).any():
+            self._difference(lanes, here, there, egrad)
+        if not (lanes := self.asking(TRIAL | PERTURBATION)).any():
+            return
+        g, s = there.each("stationarity", egrad), here.each("difference", there.x)
+        y, pull = g - self.read(G), there.each("pullback", egrad)
+        clipped = np.zeros_like(lanes)
+        if here.is_bounded:
+            clipped = _norm(s - self._step) > CLIPPED * _norm(
+                self._step
+            ) + 4 * self.cost.eps * _norm(here.x)
+            # The jump in g⊥ where a bound comes or goes is neither curvature nor noise.
+            y = self._only(clipped, there.each("face", y, egrad), y)
+            if (perturbed := self.asking(PERTURBATION)).any():
+                change = here.each(
+                    "face", pull - here.each("pullback", self.read(EGRAD)), self.read(EGRAD)
+                )
+                y = self._only(perturbed, change, y)
+        pairs = list(zip(here.spaces, there.spaces, strict=True))
+        velocity = self.variables.each(lambda p, v: p[0].velocity(v, p[1]), pairs, self._step)
+        norm, x_norm = np.sqrt(abs(_dot(g, there.each("sharp", g)))), _norm(there.x)
+        sizes = np.array(there.sizes())
+        scaled = np.array([space.has_length_scale for space in there.spaces])
+        for row, v in ((X_TRIAL, there.x), (EGRAD_TRIAL, egrad), (G_TRIAL, g), (S, s), (Y, y)):
+            self._write(row, v, lanes)
+        self._report(
+            lanes,
+            trial_cost=np.where(np.isfinite(cost) & np.isfinite(norm), cost, np.nan),
+            trial_norm=norm,
+            trial_slope=_dot(g, velocity) / self.field("t"),
+            trial_pull=_norm(pull),
+            trial_terms=_norm(egrad * there.x) * self.variables.length**0.5,
+            trial_x_norm=x_norm,
+            trial_size=np.linalg.norm(sizes, axis=0),
+            trial_least_scale=sizes[scaled].min(0, initial=np.inf),
+            trial_least_flat=sizes[~scaled].min(0, initial=np.inf),
+            stride=here.length(s),
+            clipped=clipped,
+            request=NOTHING,
+        )
+
+    def _difference(self, lanes: Lanes, here: Point, there: Point, egrad: Tensor) -> None:
+        base = self.read(EGRAD)
+        if here.is_bounded:
+            # Where a bound cut the step, the difference starts from a point further inside.
+            lost = self._only(lanes, here.each("difference", there.x) - self._step)
+            if (_norm(lost) > np.sqrt(self.cost.eps) * _norm(self._step)).any():
+                base = self.cost.gradient(here.each("projected_step", lost))
+        self._write(HD, (egrad - base) / _column(self.field("t"), base), lanes)
+        self._report(lanes, request=CORRECTION)

@@ -1,0 +1,78 @@
+"""Test the gradient against the cost, along one short step. It also measures a first curvature."""
+
+import numpy as np
+
+from .iteration import rounding_of_cost
+from .state import (
+    CHECK_DIRECTION,
+    CHECK_TRIAL,
+    EGRAD,
+    EGRAD_TRIAL,
+    HD,
+    PROJECTION,
+    X_TRIAL,
+    D,
+    G,
+    State,
+    Vectors,
+    X,
+    Y,
+    ask,
+    finish,
+    try_step,
+)
+from .status import WRONG_GRADIENT
+from .vectors import add, assign, dot, randomize
+
+SLACK = 0.05
+"""The share of the slopes by which a change in cost may differ from them, for higher orders."""
+
+
+def begin_check(s: State, w: Vectors, then: int) -> None:
+    randomize(w, D, 1)
+    s.then, s.attempts, s.samples = then, 0, 0
+    ask(s, PROJECTION, CHECK_DIRECTION)
+
+
+def aim_check(s: State, w: Vectors) -> None:
+    # Part random and part downhill, the direction has a slope to check.
+    assign(w, D, 1 / s.length if s.length > 0 else 0.0, D)
+    if s.norm > 0 and not s.preconditioned:
+        add(w, D, -0.5 / s.norm, G)
+    s.check_t = (s.eps * s.size / s.detail) ** (1 / 3) * s.detail
+    try_step(s, s.check_t, CHECK_TRIAL)
+
+
+def _excess(s: State, w: Vectors) -> float:
+    """Return how far the change in cost lies outside what the slopes at the two ends allow."""
+    assign(w, HD, 1.0, X_TRIAL)
+    add(w, HD, -1.0, X)
+    rise, first, last = s.trial_cost - s.cost, dot(w, EGRAD, HD), dot(w, EGRAD_TRIAL, HD)
+    slack = SLACK * (abs(first) + abs(last)) + 4 * (
+        rounding_of_cost(s) + s.gradient_error * s.stride
+    )
+    if rise > max(first, last) + slack:
+        return rise - max(first, last) - slack
+    if rise < min(first, last) - slack:
+        return rise - min(first, last) + slack
+    return 0.0
+
+
+def judge_check(s: State, w: Vectors) -> None:
+    if s.trial_cost != s.trial_cost and s.samples == 0 and s.attempts < 2:
+        s.attempts, s.check_t = s.attempts + 1, s.check_t / 100  # the cost's domain ends nearby
+        try_step(s, s.check_t, CHECK_TRIAL)
+        return
+    curvature = np.sqrt(dot(w, Y, Y)) / s.stride
+    if s.samples == 0 and curvature < np.inf and not s.clipped:
+        s.greatest_curvature, s.least_curvature = curvature, min(s.least_curvature, curvature)
+    # A wrong slope's error grows in proportion to the step. Noise does not grow, and the higher
+    # orders of a right gradient grow faster.
+    excess = _excess(s, w) if s.trial_cost != s.cost else 0.0
+    if excess == 0 or (s.samples > 0 and not 1.5 < excess / s.check_excess < 8):
+        s.stage = s.then
+    elif s.samples == 3:
+        finish(s, WRONG_GRADIENT)
+    else:
+        s.samples, s.check_excess = s.samples + 1, excess
+        try_step(s, 2 * s.t, CHECK_TRIAL)

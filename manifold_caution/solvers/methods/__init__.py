@@ -1,0 +1,1 @@
+"""The methods: how each chooses its next step."""

@@ -1,0 +1,108 @@
+"""Atlas as a deterministic solver. The cascade runs in torch, and Safe-Step is a decision."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...atlas import cascade, probe, safeguards
+from ...atlas.settings import check_settings
+from ..iteration import accept, choose_next, gain
+from ..state import CASCADE_TRIAL, EGRAD, D, G, State, Vectors, try_step
+from ..vectors import dot
+
+CURVATURE = 100.0
+"""The cost is measured in units that give it about this curvature. The third phase's rate, from
+0.1·lr downwards, is then a useful one, and no phase depends on the user's units."""
+
+
+def try_cascade(s: State, w: Vectors) -> None:
+    s.uphill = dot(w, G, D) >= 0
+    try_step(s, 1.0, CASCADE_TRIAL)
+
+
+def safe_step(s: State, w: Vectors) -> None:
+    allowed = np.inf if s.averaging else s.rise_tolerance * abs(s.cost)
+    s.accepted = gain(s, w) >= -allowed
+    if s.accepted:
+        accept(s, w)
+    else:
+        s.nit, s.idle, s.step_length = s.nit + 1, s.idle + 1, 0.0
+        choose_next(s)
+    if s.averaging:  # it is part of the iteration before
+        s.nit, s.recorded = s.nit - 1, s.nit - 2
+
+
+class Cascade:
+    """The cascade over `total_steps` iterations. The options are those of the `Atlas` optimizer.
+
+    Without noise in the cost, any rise is a real one, so `tolerance` is zero by default. The
+    problems of a batch share the schedule, and so take their steps together.
+    """
+
+    def __init__(
+        self,
+        total_steps: int,
+        lr: float = 0.03,
+        probe_every: int | None = 10,
+        min_radius: float = 0.1,
+        tolerance: float = 0.0,
+        lookahead: bool = False,
+        lookahead_steps: int = 6,
+        lookahead_alpha: float = 0.5,
+    ) -> None:
+        self.options: dict[str, Any] = {k: v for k, v in locals().items() if k != "self"}
+        check_settings(self.options)
+        self._step, self._averaged = 0, 0
+        self._proposed: list[cascade.Moments] | None = None
+
+    def propose(self, geometry: Any, active: Any) -> Tensor:
+        """Return the next step of every problem. `geometry` is the run's `TorchGeometry`."""
+        options, variables, field = self.options, geometry.variables, geometry.field
+        here, steps = geometry.here(), geometry.cautious_steps()
+        if not self._step:
+            strength = np.maximum(field("greatest_curvature"), field("norm") / field("size"))
+            self._unit = torch.as_tensor(np.where(strength > 0, strength / CURVATURE, 1.0))
+            self._trace, self._backoff = torch.zeros_like(self._unit), torch.ones_like(self._unit)
+            self._moments = [cascade.first_moments(s.space.x, s.batch_dims) for s in steps]
+            self._slow = here.x
+        self._commit(field, torch.as_tensor(active))
+        due = options["lookahead"] and self._step % options["lookahead_steps"] == 0
+        geometry.states["averaging"] = averaging = due and self._averaged < self._step
+        if averaging:
+            self._averaged = self._step
+            return here.each("project", -here.each("difference", self._slow)) * (
+                options["lookahead_alpha"] - 1
+            )
+        if due:
+            self._slow = here.x
+        self._step += 1
+        if probe.is_due(self._step, options["probe_every"]):
+            draw = probe.Probe(steps, 0, self._step)
+            images = variables.split(geometry.hessian(variables.join(draw.vectors)))
+            self._trace = probe.next_trace(draw.estimate(images) / self._unit, self._trace)
+        parts = zip(steps, variables.split(geometry.read(EGRAD)), self._moments, strict=True)
+        slots = [
+            cascade.Slot(cautious, g / cascade.spread(self._unit, g), moments, options["lr"])
+            for cautious, g, moments in parts
+        ]
+        radius = probe.trust_radius(self._trace, options["probe_every"], options["min_radius"])
+        proposal = cascade.propose(
+            slots, self._step, options["total_steps"], self._trace, radius, self._backoff
+        )
+        self._proposed = proposal.moments
+        return variables.join(proposal.displacements)
+
+    def _commit(self, field: Any, active: Tensor) -> None:
+        """Keep or drop the moments of the last step, as Safe-Step decided."""
+        if self._proposed is None:
+            return
+        # No backoff can save an uphill step. Its moments are kept, so that the momentum turns.
+        kept = torch.as_tensor(field("accepted") | field("uphill")) & active
+        following = safeguards.next_backoff(self._backoff, kept)
+        self._backoff = torch.where(active, following, self._backoff)
+        for moments, new in zip(self._moments, self._proposed, strict=True):
+            for name, old in moments.items():
+                moments[name] = torch.where(cascade.spread(kept, old).bool(), new[name], old)
+        self._proposed = None

@@ -1,0 +1,146 @@
+"""Truncated conjugate gradients on the Hessian (Steihaug, 1983), for the residual in R.
+
+Trust regions, the verdict's Newton step and the search for a saddle all use this. Each direction is
+made conjugate to the last `cg_memory` explicitly (Notay's flexible form, 2000), which tolerates
+products that come from differences. A small problem remembers them all, and so ends within its
+dimension however badly it is conditioned.
+"""
+
+import numpy as np
+
+from ..iteration import rounding_of_gradient
+from ..state import (
+    CG_CONJUGATE,
+    CG_NEXT,
+    CG_PRODUCT,
+    CG_STEP,
+    DIFFERENCE,
+    HD,
+    PAIRS,
+    PRODUCT,
+    PROJECTION,
+    RHO,
+    D,
+    P,
+    R,
+    State,
+    Table,
+    Vectors,
+    ask,
+    precondition,
+)
+from ..vectors import add, add_and_dot, assign, clear, dot
+
+# How a solve ends.
+SOLVED, AT_BOUNDARY, NEGATIVE_CURVATURE, OUT_OF_STEPS = range(4)
+
+WIDEST = 0.1
+"""The widest difference, as a share of `detail`. Truncation errs by about this share."""
+WIDTH_SLACK = 30
+"""A difference is taken again if its width was this many times off the best."""
+
+
+def begin_solve(s: State, w: Vectors, target: float, radius: float, limit: int, then: int) -> None:
+    """Minimize RᵀP + ½·Pᵀ(H + shift)P within `radius`, until the residual is under `target`."""
+    clear(w, P)
+    s.cg_target, s.cg_radius, s.cg_limit, s.then = target, radius, limit, then
+    s.cg_steps, s.model_curvature, s.pairs, s.stage = 0, 0.0, 0, CG_NEXT
+    s.residual, s.signal = np.sqrt(dot(w, R, R)), s.greatest_curvature
+
+
+def _end(s: State, ending: int) -> None:
+    s.cg_ending, s.stage = ending, s.then
+
+
+def next_direction(s: State, w: Vectors) -> None:
+    if not s.residual > s.cg_target:
+        _end(s, SOLVED)
+    elif s.cg_steps >= s.cg_limit:
+        _end(s, OUT_OF_STEPS)
+    else:
+        assign(w, D, -1 / s.residual, R)
+        precondition(s, CG_CONJUGATE)
+
+
+def conjugate(s: State, w: Vectors, table: Table) -> None:
+    # A full memory starts afresh once it has spanned the space, to correct its own errors.
+    count = s.cg_steps % s.cg_memory if s.cg_memory > 1 else min(s.cg_steps, 1)
+    overlap = dot(w, D, PAIRS + 1) if count else 0.0
+    for i in range(count):
+        following = PAIRS + 2 * min(i + 1, count - 1) + 1
+        overlap = add_and_dot(w, D, -overlap * table[RHO, i], PAIRS + 2 * i, following)
+    # Rounding leaves the tangent space, and the Hessian means nothing outside it.
+    ask(s, PROJECTION, CG_PRODUCT)
+
+
+def _best_width(s: State) -> float:
+    """Balance noise / width against signal·width / detail (Moré and Wild, 2012)."""
+    widest = WIDEST * s.detail
+    width = np.sqrt(rounding_of_gradient(s) * s.detail / s.signal)
+    return max(width if width < widest else widest, 16 * s.eps * s.size)
+
+
+def _ask_product(s: State) -> None:
+    s.t = _best_width(s)
+    ask(s, PRODUCT if s.exact else DIFFERENCE, CG_STEP)
+
+
+def multiply(s: State, w: Vectors) -> None:
+    # Of a unit vector, conjugation has left only rounding once the space is spanned.
+    if not s.length > (0 if s.preconditioned else 16 * s.eps):
+        _end(s, SOLVED)
+        return
+    assign(w, D, 1 / s.length, D)
+    s.cg_retries = 0
+    _ask_product(s)
+
+
+def step(s: State, w: Vectors, table: Table) -> None:
+    signal = np.sqrt(dot(w, HD, HD))
+    if not signal < np.inf:
+        # Second derivatives of norms can be NaN where the cost is smooth, and a domain can end.
+        s.cg_retries += 1
+        if s.exact:
+            s.exact = False
+            _ask_product(s)
+        elif s.cg_retries <= 4:
+            s.t = -s.t if s.cg_retries % 2 else -s.t / 100
+            ask(s, DIFFERENCE, CG_STEP)
+        else:
+            _end(s, OUT_OF_STEPS)
+        return
+    s.signal = signal
+    if (
+        not s.exact
+        and s.cg_retries < 2
+        and not 1 / WIDTH_SLACK < _best_width(s) / s.t < WIDTH_SLACK
+    ):
+        s.cg_retries += 1
+        _ask_product(s)
+        return
+    s.stiffness, s.greatest_curvature = max(s.stiffness, signal), max(s.greatest_curvature, signal)
+    if s.shift > 0:
+        add(w, HD, s.shift, D)
+    slope, curvature = dot(w, R, D), dot(w, D, HD)
+    slot, s.cg_steps = s.cg_steps % s.cg_memory, s.cg_steps + 1
+    if s.cg_radius == np.inf and not curvature > 0:
+        s.curvature = curvature - s.shift
+        _end(s, NEGATIVE_CURVATURE)
+        return
+    t, leaves = -slope / curvature, False
+    if s.cg_radius < np.inf:
+        pd, dd, room = dot(w, P, D), dot(w, D, D), s.cg_radius**2 - dot(w, P, P)
+        leaves = not (curvature > 0 and t * (2 * pd + t * dd) < room)
+        if leaves:
+            root = np.sqrt(pd * pd + dd * max(room, 0.0))
+            t = ((root if slope <= 0 else -root) - pd) / dd
+        add(w, P, t, D)
+        s.model_curvature += t * t * curvature
+    if leaves:
+        _end(s, AT_BOUNDARY)
+        return
+    s.least_curvature = min(s.least_curvature, curvature)
+    s.residual = np.sqrt(add_and_dot(w, R, t, HD, R))
+    assign(w, PAIRS + 2 * slot, 1.0, D)
+    assign(w, PAIRS + 2 * slot + 1, 1.0, HD)
+    table[RHO, slot], s.stage = 1 / curvature, CG_NEXT

@@ -1,0 +1,174 @@
+"""The budget, history and observers of one call to `minimize`, which may solve many times."""
+
+import inspect
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..problems.differences import OutOfTime
+from ..problems.objective import Differentiable, Lanes, Objective
+from .loop import Outcome, Solve
+from .options import METHODS, Options
+from .result import HISTORY, Result
+from .state import FINISHED
+from .status import Status
+
+_NAMES = {method.code: name for name, method in METHODS.items()}
+
+
+class Run:
+    """One call to `minimize`.
+
+    Attributes:
+        method: The name of the method that has taken the latest step.
+        nit: Each problem's iterations so far.
+        halted: Why all problems must stop at once, if they must.
+        last: The best point so far, for the result of an interrupted run.
+    """
+
+    def __init__(
+        self, objective: Objective, options: Options, callback: Callable | None, bar: Any
+    ) -> None:
+        self.objective, self.variables, self.options = objective, objective.variables, options
+        self.maxiter, self.tol = options.maxiter, options.tol
+        self.asked, self.adapts, self.method = options.asked, options.adapts, options.name
+        self.callback, self.bar = callback, bar
+        self._wants_result = callback is not None and _takes_result(callback)
+        self.nit: Lanes = np.zeros(self.variables.lanes, int)[()]
+        self.halted: Status | None = None
+        self.last: Outcome | None = None
+        self._rows = np.full((math.prod(self.variables.lanes), 128, len(HISTORY)), np.nan)
+        self._spared = np.zeros(self.variables.lanes, int)
+        """The evaluations that were made for other problems, after each had finished."""
+        self._started = time.perf_counter()
+
+    def _elapsed(self) -> float:
+        return time.perf_counter() - self._started
+
+    def _reserve(self, iterations: int) -> None:
+        """Make room in the history for that many more."""
+        if (needed := int(np.max(self.nit)) + iterations + 1) > self._rows.shape[1]:
+            self._rows = np.pad(self._rows, ((0, 0), (0, needed), (0, 0)), constant_values=np.nan)
+
+    def _write(self, lanes: Lanes, **columns: Lanes) -> None:
+        """Write into the latest row of some problems."""
+        chosen = np.flatnonzero(lanes)
+        for name, values in columns.items():
+            place = chosen, np.ravel(self.nit)[chosen], (HISTORY.names or ()).index(name)
+            self._rows[place] = np.broadcast_to(values, self.variables.lanes).ravel()[chosen]
+
+    def start(self, cost: Lanes, grad_norm: Lanes) -> None:
+        """Write the history's first row, unless there is one."""
+        if np.isnan(self._rows[:, 0, 3]).all():
+            self._write(
+                self.nit == 0, cost=cost, grad_norm=grad_norm, step=0.0, time=self._elapsed()
+            )
+
+    def advance(self, x: Tensor, cost: Lanes, grad_norm: Lanes, step: Lanes, lanes: Lanes) -> None:
+        """Count an iteration that was not taken by `descend`, and show it to the observers."""
+        self._reserve(1)
+        self.nit = self.nit + lanes
+        self._write(
+            lanes, cost=cost, grad_norm=grad_norm, step=step, time=self._elapsed(), kept=1.0
+        )
+        self._show(Outcome(x, cost, grad_norm, Status.RUNNING))
+        if self._elapsed() >= self.options.max_time:
+            self.halted = self.halted or Status.MAX_TIME
+
+    def _show(self, now: Outcome) -> None:
+        if self.bar is not None:
+            shown = {"cost": np.nanmin(now.cost), "gradient": np.nanmax(now.grad_norm)}
+            self.bar.set_postfix(**shown, refresh=False)
+            self.bar.update(int(np.max(self.nit)) - self.bar.n)
+        try:
+            if self.callback is not None and self._wants_result:
+                self.callback(intermediate_result=self.result(now))
+            elif self.callback is not None:
+                self.callback(self.variables.to_user(now.x))
+        except StopIteration:
+            self.halted = Status.CALLBACK
+
+    def descend(
+        self, cost: Differentiable, x: Tensor, wanted: Lanes, *, goal: Lanes | None = None
+    ) -> Outcome:
+        """Minimize `cost` from `x` in the `wanted` problems, without constraints.
+
+        With a `goal`, stop at that norm of the gradient, with no verdict.
+        """
+        settings = {"nit": self.nit, "goal": np.nan if goal is None else goal}
+        solve = Solve(cost, x, wanted, self.options, settings)
+        try:
+            self._iterate(solve, wanted)
+        except OutOfTime:
+            self.halted = Status.MAX_TIME
+        except KeyboardInterrupt:
+            if cost is self.objective and solve.has_started:
+                self.nit, self.last = (
+                    solve.geometry.field("nit").copy()[()],
+                    solve.outcome(best=True),
+                )
+                self._write(wanted, cost=self.last.cost, grad_norm=self.last.grad_norm)
+            raise
+        field = solve.geometry.field
+        self.nit, self.method = field("nit").copy()[()], _NAMES[solve.states["method"].max()]
+        self._spared += field("nfev").max() - field("nfev")
+        return solve.outcome(self.halted)
+
+    def _iterate(self, solve: Solve, wanted: Lanes) -> None:
+        shown_cost = getattr(solve.cost, "shown_cost", None)
+        observed = self.callback is not None or self.bar is not None or shown_cost is not None
+        evaluated, room, max_time, nit = (
+            False,
+            0,
+            self.options.max_time,
+            solve.geometry.field("nit"),
+        )
+        unseen = wanted & (self.nit == 0)
+        while True:
+            if room < 8:  # more than one call can take
+                self.nit, room = self.nit if observed else nit.copy()[()], 100
+                self._reserve(room)
+            now, room = self._elapsed(), room - 1
+            pending = solve.advance(self._rows, evaluated, now)
+            if observed and solve.has_started and ((moved := nit > self.nit) | unseen).any():
+                self.nit, here = nit.copy()[()], solve.outcome()
+                if shown_cost is not None:
+                    here = here._replace(cost=shown_cost(here.x))
+                    self._write(moved | unseen, cost=here.cost)
+                unseen = np.False_
+                if moved.any():
+                    self._show(here._replace(status=Status.RUNNING))
+            if now >= max_time and solve.has_started:
+                self.halted = self.halted or Status.MAX_TIME
+            if pending == FINISHED or self.halted is not None:
+                return
+            evaluated = solve.serve(pending)
+            if evaluated and max_time < math.inf and self.objective.differences is not None:
+                self.objective.differences.deadline = self._started + max_time
+
+    def result(self, outcome: Outcome) -> Result:
+        rows, nit, lanes = self._rows, np.ravel(self.nit).copy(), self.variables.lanes
+
+        def history() -> np.recarray:
+            # A problem that has finished keeps its last cost, with no step.
+            count = np.arange(nit.max() + 1)
+            table = np.take_along_axis(rows, np.minimum(count, nit[:, None])[..., None], 1)
+            table[count > nit[:, None], 2], table[count > nit[:, None], 4] = 0, np.nan
+            columns = np.ascontiguousarray(table.swapaxes(0, 1)).view(HISTORY)
+            return columns.reshape(len(count), *lanes).view(np.recarray)
+
+        counts = (self.objective.nfev, self.objective.njev)
+        nfev, njev = (np.maximum(count - self._spared, min(count, 1)) for count in counts)
+        return Result.of(self.objective, outcome, self.nit, nfev, njev, self.method, history)
+
+
+def _takes_result(callback: Callable) -> bool:
+    """SciPy's convention: the parameter's name asks for a result in place of the point."""
+    try:
+        return set(inspect.signature(callback).parameters) == {"intermediate_result"}
+    except ValueError:  # a builtin without a signature
+        return False

@@ -1,0 +1,234 @@
+"""One problem's state, and the words in which its decisions ask for work.
+
+A solver here does not call the cost. Its decisions are plain scalar code over a `State`, which run
+until they need something: the cost at a trial point, say, or a projection. They then note the
+request and the stage at which to go on, and return. So the same code serves a batch, in which each
+problem moves at its own pace, and it runs either compiled or as it stands.
+"""
+
+from typing import Any
+
+import numpy as np
+
+State = Any
+"""A record of the dtype `STATE`."""
+Vectors = Any
+"""One problem's vectors, as the rows of an array or a tensor. The names below index it."""
+Table = Any
+"""One problem's short lists of numbers, as the rows of an array."""
+
+# The vectors. All but points and Euclidean gradients are in the tangent space's coordinates.
+X, EGRAD, G = 0, 1, 2  # the point, its Euclidean gradient, and g⊥
+X_TRIAL, EGRAD_TRIAL, G_TRIAL = 3, 4, 5  # the same at the trial point
+S, Y = 6, 7  # the step to the trial point, and the change in g⊥
+D, HD = 8, 9  # a direction, and the Hessian's product with it
+P, R = 10, 11  # a sum of directions, and the residual of conjugate gradients
+X_BEST = 12  # the best point so far, while the cost is above it
+PAIRS = 13  # from here on, the two vectors of each remembered pair
+
+# The table's rows.
+RHO, ALPHA, RECENT_COSTS, SHORT_STEPS = range(4)
+
+# Requests. Each is a bit, so that those of a batch can be gathered in one number.
+NOTHING = 0
+TRIAL = 1  # evaluate the point that is reached along t·D
+PERTURBATION = 2  # evaluate X with each entry changed by the share t·D
+DIFFERENCE = 4  # find HD from the gradient at the point that is reached along t·D
+EVALUATIONS = TRIAL | PERTURBATION | DIFFERENCE
+PRODUCT = 8  # put the Euclidean Hessian's exact product in HD
+CORRECTION = 16  # make that product Riemannian
+PROJECTION = 32  # project D on the tangent space, and measure its `length`
+MASK = 64  # the same, through the masks
+PRECONDITIONER = 128  # apply the preconditioner to D
+CASCADE = 256  # put Atlas's step in D
+FINISHED = 512
+
+# Stages: where the decisions go on. `decide.py` has the function for each.
+(
+    BEGIN,
+    STARTED,
+    ITERATE,
+    AFTER_STEP,
+    PRECONDITIONED_GRADIENT,
+    LEARN_SCALE,
+    STEEPEST_DESCENT,
+    SEARCH_DIRECTION,
+    SEARCH_TRIAL,
+    CASCADE_PROPOSED,
+    CASCADE_TRIAL,
+    CG_NEXT,
+    CG_CONJUGATE,
+    CG_PRODUCT,
+    CG_STEP,
+    NEWTON_STEP,
+    NEWTON_TRIAL,
+    CHECK_DIRECTION,
+    CHECK_TRIAL,
+    NOISE_SAMPLE,
+    VERDICT,
+    VERDICT_CHECKED,
+    VERDICT_NOISE,
+    VERDICT_STEP,
+    VERDICT_SLOPE_NOISE,
+    VERDICT_TRIAL,
+    SADDLE_SEARCH,
+    SADDLE_START,
+    SADDLE_FOUND,
+    ESCAPE_TRIAL,
+) = range(30)
+
+# Methods and line searches.
+GRADIENT_DESCENT, MOMENTUM, CONJUGATE_GRADIENT, BARZILAI_BORWEIN, LBFGS, TRUST_REGIONS, ATLAS = (
+    range(7)
+)
+ARMIJO, STRONG_WOLFE, NON_MONOTONE = range(3)
+
+_SETTINGS = {
+    "method": int,
+    "adapts": bool,  # whether it may hand over to trust regions
+    "search": int,
+    "c2": float,  # the strong Wolfe constant
+    "monotone": bool,  # whether to refuse even a rise in cost that is only rounding
+    "momentum": float,
+    "memory": int,  # pairs for L-BFGS
+    "cg_memory": int,  # directions that conjugate gradients keep conjugate
+    "max_inner": int,
+    "screen_steps": int,
+    "maxiter": int,
+    "handover_maxiter": int,  # the most iterations after handing over
+    "tol": float,  # NaN for the default
+    "goal": float,  # a gradient norm at which to stop with no verdict, or NaN
+    "rise_tolerance": float,  # Atlas's
+    "masked": bool,
+    "preconditioned": bool,
+    "has_exact": bool,  # whether exact Hessian products can be had
+    "exact": bool,  # whether they are in use
+    "dimension": int,  # the number of real coordinates
+    "longest_share": float,  # the longest step, as a multiple of `size`
+}
+_CONTROL = {
+    "request": int,
+    "stage": int,
+    "then": int,  # the stage after the subroutine that is running
+    "status": int,
+    "nit": int,
+    "nfev": int,
+    "recorded": int,  # the last iteration that is in the history
+    "t": float,
+    "length": float,  # of D, in the metric
+    "kept": float,
+}
+# What the geometry and the cost report about a trial point.
+_TRIAL = {
+    "eps": float,  # the precision of the cost
+    "cost_error": float,  # what a differenced cost knows of its own noise
+    "gradient_error": float,
+    "trial_cost": float,  # NaN unless the gradient is finite too
+    "trial_norm": float,  # of the Riemannian gradient
+    "trial_slope": float,  # of the cost along the retraction's curve, with respect to t
+    "trial_pull": float,  # the norm of the whole gradient in coordinates, normal part included
+    "trial_terms": float,  # ‖x‖·‖∇f‖ in the ambient space
+    "trial_x_norm": float,
+    "trial_size": float,
+    "trial_least_scale": float,  # the size of the smallest variable that has a length scale
+    "trial_least_flat": float,  # the norm of the smallest variable that has none
+    "stride": float,  # the length of S
+    "clipped": bool,  # whether a bound cut the step short
+}
+_POINT = {
+    "cost": float,
+    "norm": float,
+    "pull": float,
+    "terms": float,
+    "x_norm": float,
+    "size": float,  # the length of a step that would change the point altogether
+    "detail": float,  # the least length on which a variable is taken to matter
+    "peak_flat": float,
+    "first_x_norm": float,
+    "step_length": float,
+    "least_curvature": float,
+    "greatest_curvature": float,
+    "curvature": float,  # along the last step
+    "cost_noise": float,  # as measured
+    "gradient_noise": float,
+    "slope_noise": float,
+    "resolution": float,  # how far rounding moves the point
+}
+_PROGRESS = {
+    "best_cost": float,
+    "best_norm": float,  # the gradient's norm at the best point
+    "least_norm": float,
+    "greatest_norm": float,
+    "idle": int,  # iterations without a new least cost or gradient
+    "patience": int,
+    "milestone": float,  # the gradient's norm when it last fell tenfold
+    "milestone_nit": int,
+    "long_steps": float,  # the distance covered by long steps in a row, in units of `size`
+}
+_DESCENT = {
+    "pairs": int,  # how many steps the direction has learnt from
+    "scale": float,  # the step that suits the preconditioned gradient
+    "sy": float,
+    "is_steepest": bool,
+    "stuck": bool,  # whether a search along the gradient has failed here
+    "slope": float,
+    "reference": float,
+    "costs": int,
+    "attempts": int,
+    "low_t": float,
+    "low_rise": float,
+    "low_slope": float,
+    "high_t": float,
+    "high_rise": float,
+    "high_slope": float,
+    "best_t": float,
+    "best_rise": float,
+    "settling": bool,  # whether the trial is the best of a search that has given up
+    "accepted": bool,  # Atlas's last step
+    "uphill": bool,
+    "averaging": bool,  # whether Atlas's step is LookAhead's
+}
+_NEWTON = {
+    "radius": float,
+    "cg_radius": float,
+    "cg_target": float,
+    "cg_limit": int,
+    "cg_steps": int,
+    "cg_retries": int,
+    "cg_ending": int,
+    "shift": float,  # added to the Hessian
+    "signal": float,  # ‖Hd‖ / ‖d‖ for the last product
+    "stiffness": float,  # the greatest of those in this verdict
+    "model_curvature": float,  # pᵀHp
+    "residual": float,
+    "judging": bool,  # whether the Newton step is the verdict's
+    "only_idle": bool,  # whether nothing but a lack of progress called for the verdict
+    "within_noise": bool,
+    "fruitless": int,  # verdicts in a row that have made no progress
+    "verdict_cost": float,
+    "verdict_length": float,
+    "samples": int,
+    "screen_left": int,
+    "check_t": float,
+    "check_excess": float,
+}
+STATE = np.dtype(
+    list((_SETTINGS | _CONTROL | _TRIAL | _POINT | _PROGRESS | _DESCENT | _NEWTON).items()),
+    align=True,
+)
+
+
+def ask(s: State, request: int, stage: int) -> None:
+    s.request, s.stage = request, stage
+
+
+def try_step(s: State, t: float, stage: int) -> None:
+    s.t, s.request, s.stage = t, TRIAL, stage
+
+
+def precondition(s: State, stage: int) -> None:
+    s.request, s.stage = PRECONDITIONER if s.preconditioned else NOTHING, stage
+
+
+def finish(s: State, status: int) -> None:
+    s.status, s.request = status, FINISHED

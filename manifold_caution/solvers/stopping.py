@@ -1,0 +1,128 @@
+"""The stopping test. Success is a failed attempt to do better.
+
+1. The gradient must match the cost.
+2. With `tol`, its norm must be under `tol`. Otherwise, or if its noise is above `tol`, a Newton
+   step must be negligible, or have a slope that is within the measured noise.
+3. A search for negative curvature must find nothing along which the cost really falls.
+
+A Newton step that fails the test is taken, and the run goes on.
+"""
+
+import numpy as np
+
+from .gradient_check import begin_check
+from .iteration import accept, hand_over, negligible_length, rounding_of_cost, tolerance
+from .methods.conjugate_gradients import AT_BOUNDARY, OUT_OF_STEPS, begin_solve
+from .methods.trust_regions import aim, give_up, inner_limit, judge_step
+from .noise import begin_noise
+from .state import (
+    ITERATE,
+    SADDLE_SEARCH,
+    VERDICT_CHECKED,
+    VERDICT_NOISE,
+    VERDICT_SLOPE_NOISE,
+    VERDICT_STEP,
+    VERDICT_TRIAL,
+    G,
+    P,
+    R,
+    State,
+    Vectors,
+    finish,
+    try_step,
+)
+from .status import MAX_ITERATIONS
+from .vectors import assign, clear
+
+SIGNIFICANT = 3.0
+"""A quantity counts once it is this many times the root mean square of its noise."""
+REACH = 1 / 32
+"""The radius of the verdict's Newton step, as a share of the point's size."""
+UNRESOLVED_CONDITION = 1e13
+"""The Newton step is solved until no direction can hide an error, up to this condition number.
+Beyond it, double precision leaves less than three digits of such a direction."""
+MAX_FRUITLESS = 6
+"""The run gives up after this many verdicts in a row with no lower cost or shorter step."""
+
+
+def begin_verdict(s: State, w: Vectors) -> None:
+    s.judging, s.stiffness = True, 0.0
+    begin_check(s, w, VERDICT_CHECKED)
+
+
+def after_check(s: State, w: Vectors) -> None:
+    if s.norm <= tolerance(s) and s.gradient_error <= tolerance(s):
+        s.within_noise, s.stage = False, SADDLE_SEARCH
+    else:
+        clear(w, P)
+        begin_noise(s, w, VERDICT_NOISE)
+
+
+def solve_newton(s: State, w: Vectors) -> None:
+    if s.resolution > REACH * s.size:
+        give_up(s)
+    elif s.only_idle and s.norm > s.gradient_noise / s.eps**0.25:
+        # Far above the noise, the method is only wandering.
+        hand_over(s)
+        s.judging, s.pairs, s.stage = False, 0, ITERATE
+    else:
+        # A soft direction's error shows only in the residual's last digits, below the noise of
+        # stiff ones. But in many dimensions, a residual far below the noise is out of reach.
+        target = s.gradient_noise * (1e-4 if s.cg_memory > 1 else 0.1)
+        target = max(target, negligible_length(s) * s.greatest_curvature / UNRESOLVED_CONDITION)
+        assign(w, R, 1.0, G)
+        s.shift = 0.0
+        begin_solve(s, w, target, REACH * s.size, inner_limit(s), VERDICT_STEP)
+
+
+def weigh_step(s: State, w: Vectors) -> None:
+    aim(s, w)
+    s.within_noise = False
+    if s.length <= negligible_length(s):
+        try_step(s, 1.0, VERDICT_TRIAL)
+    else:
+        begin_noise(s, w, VERDICT_SLOPE_NOISE)
+
+
+def weigh_slope(s: State, w: Vectors) -> None:
+    aim(s, w)
+    s.within_noise = -s.slope <= SIGNIFICANT * s.slope_noise
+    try_step(s, 1.0, VERDICT_TRIAL)
+
+
+def _is_negligible(s: State) -> bool:
+    longest = negligible_length(s)
+    if s.monotone and s.trial_cost > s.cost:
+        # A method that may not rise cannot get closer than the cost can see: some times √ε.
+        longest = max(longest, min(32 * np.sqrt(s.eps), 5e-4) * s.detail)
+    # The step proves nothing unless it does to the gradient what the model said. At a kink of the
+    # cost, or with a wrong Hessian, it does not.
+    expected = s.norm / 2
+    if s.cg_ending == OUT_OF_STEPS and s.cg_memory == 1 and s.cg_steps >= s.cg_limit:
+        expected = max(expected, 2 * s.residual)
+    works = s.trial_norm <= expected + SIGNIFICANT * s.gradient_noise
+    return s.length <= longest and s.cg_ending != AT_BOUNDARY and works
+
+
+def judge_newton(s: State, w: Vectors) -> None:
+    fall = s.cost - s.trial_cost
+    stationary = _is_negligible(s) or (s.within_noise and not fall > rounding_of_cost(s))
+    could_meet_tol = s.tol >= 0 and SIGNIFICANT * s.gradient_noise < tolerance(s)
+    if stationary and not could_meet_tol:
+        improves = s.trial_norm < s.norm / 2 and not (s.monotone and fall < 0)
+        if improves and not s.within_noise and s.nit < s.maxiter:
+            s.kept = 1.0
+            accept(s, w)
+        s.within_noise, s.stage = True, SADDLE_SEARCH
+        return
+    progress = s.cost < s.verdict_cost - rounding_of_cost(s) or s.length < 0.9 * s.verdict_length
+    s.fruitless = 0 if progress else s.fruitless + 1
+    s.verdict_cost, s.verdict_length = min(s.verdict_cost, s.cost), min(s.verdict_length, s.length)
+    if s.nit >= s.maxiter:
+        finish(s, MAX_ITERATIONS)
+    elif s.fruitless >= MAX_FRUITLESS:
+        give_up(s)
+    else:
+        hand_over(s)
+        s.radius = max(s.radius, s.length)
+        judge_step(s, w)

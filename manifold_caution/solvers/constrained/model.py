@@ -1,0 +1,189 @@
+"""The problem to first order at one point, in a basis of the tangent space.
+
+All of it is dense, in NumPy and in double precision. The basis is scaled so that a step of length
+1 would change the point altogether.
+"""
+
+from functools import cached_property
+
+import numpy as np
+import scipy.linalg
+import torch
+from torch import Tensor
+
+from ...manifolds import TangentSpace
+from ...manifolds.linalg import real_view
+from ...problems.bounds import is_box
+from ...problems.constraints import NUDGE, ConstraintSet
+from ...problems.objective import Objective
+from ...problems.point import Point, on_host
+from ...problems.variables import Block
+
+Array = np.ndarray
+
+
+class Problem:
+    """A cost and its rows: first the constraints', and then one for each bound of a `Box`."""
+
+    def __init__(self, objective: Objective, constraints: ConstraintSet) -> None:
+        self.objective, self.constraints = objective, constraints
+        self.variables = objective.variables
+        self.low, self.high = on_host(constraints.low), on_host(constraints.high)
+        self.is_free = self.low < self.high
+        lower, upper = (
+            np.flatnonzero(np.isfinite(b) & self.is_free) for b in (self.low, self.high)
+        )
+        self.bounded = np.r_[lower, upper]
+        self.bound_signs = np.r_[np.ones(len(lower)), -np.ones(len(upper))]
+        self.limits = np.r_[self.low[lower], self.high[upper]]
+        self.is_bound = np.arange(constraints.count + len(self.bounded)) >= constraints.count
+        self.is_equality = np.zeros_like(self.is_bound)
+        self.is_equality[~self.is_bound] = ~constraints.is_inequality.numpy(force=True)
+        self.is_differenced = constraints.is_differenced or objective.differences is not None
+
+    @property
+    def eps(self) -> float:
+        return max(self.objective.eps, self.constraints.eps)
+
+    @property
+    def gradient_eps(self) -> float:
+        """The relative error of a gradient. A central difference keeps 2/3 of the digits."""
+        return self.eps ** (2 / 3) if self.is_differenced else self.eps
+
+    def values(self, x: Tensor) -> Array:
+        slack = self.bound_signs * (on_host(x)[self.bounded] - self.limits)
+        return np.r_[on_host(self.constraints.values(x)), slack]
+
+    def violations(self, values: Array) -> Array:
+        return abs(np.where(self.is_equality, values, np.minimum(values, 0)))
+
+
+class Sample:
+    """The cost and the rows at a point, without derivatives until they are asked for."""
+
+    def __init__(self, problem: Problem, x: Tensor, values: Array | None = None) -> None:
+        self.problem, self.x = problem, x
+        self.values = problem.values(x) if values is None else values
+        self._egrad: Tensor | None = None
+
+    @cached_property
+    def cost(self) -> float:
+        objective = self.problem.objective
+        if not (callable(objective.jac) or objective.differences):
+            cost, self._egrad = objective.value_and_gradient(self.x)  # one call gives both
+            return float(cost)
+        return float(objective.value(self.x))
+
+    def egrad(self) -> Array:
+        if self._egrad is None:
+            self._egrad = self.problem.objective.gradient(self.x)
+        return on_host(self._egrad)
+
+
+class Model:
+    """The gradients of the cost and of every row at a `Sample`.
+
+    Attributes:
+        basis: Orthonormal columns, in the coordinates of the variables' spaces.
+        scales: The length of a unit step along each column.
+        is_flat: Which columns are entries of a flat or `Box` variable.
+        gradient, jacobian: The slopes of the cost and of the rows along those unit steps.
+        units: The norm of each row's gradient, or 0 if that is lost in rounding.
+        noise: What rounding could add to each row's value.
+    """
+
+    def __init__(self, sample: Sample) -> None:
+        self.sample, self.problem, self.x = sample, sample.problem, sample.x
+        problem, x = self.problem, on_host(sample.x)
+        self.point = Point(problem.variables, self.x)
+        frames = [
+            _frame(block, space, problem.is_free[block.span])
+            for block, space in zip(problem.variables.blocks, self.point.spaces, strict=True)
+        ]
+        bases, vectors, scales, flags = zip(*frames, strict=True)
+        self.basis, self.scales = scipy.linalg.block_diag(*bases), np.concatenate(scales)
+        self.is_flat = np.concatenate(flags)
+        self.directions = scipy.linalg.block_diag(*vectors) * self.scales
+        self.egrad, differences = sample.egrad(), problem.objective.differences
+        self.difference_error = 0.0 if differences is None else float(differences.error)
+        rows = on_host(problem.constraints.jacobian(self.x))
+        rows[np.isinf(sample.values[~problem.is_bound])] = 0
+        self.gradient = self.egrad @ self.directions
+        bounds = problem.bound_signs[:, None] * self.directions[problem.bounded]
+        self.jacobian = np.r_[rows @ self.directions, bounds]
+        self.is_finite = bool(np.isfinite(self.gradient).all() and np.isfinite(self.jacobian).all())
+        # Rounding x alone moves a row by eps·|∇c|ᵀ|x|. A differenced ∇c lacks its normal part.
+        noise = NUDGE * problem.eps * (abs(rows) @ abs(x))
+        if problem.constraints.is_differenced:
+            values = torch.from_numpy(sample.values[~problem.is_bound]).to(self.x)
+            noise = np.maximum(noise, on_host(problem.constraints.noise(self.x, values)))
+        self.noise = np.r_[noise, np.zeros(len(bounds))]
+        self.units = np.linalg.norm(self.jacobian, axis=1)
+        amplified = problem.eps ** (-1 / 3) if problem.constraints.is_differenced else 1
+        self.gradient_noise = amplified * len(self.scales) ** 0.5 * self.noise
+        self.units[self.units <= self.gradient_noise] = 0
+        self.jacobian[self.units == 0] = 0
+        self._terms = float(abs(self.egrad) @ abs(x))
+
+    @property
+    def cost_noise(self) -> float:
+        """What the rounding of x and of the result could add to the cost."""
+        return NUDGE * self.problem.eps * (abs(self.sample.cost) + self._terms)
+
+    def lagrangian_gradient(self, multipliers: Array) -> Array:
+        return self.gradient - multipliers @ self.jacobian
+
+    def grad_norm(self, multipliers: Array) -> float:
+        return float(np.linalg.norm(self.lagrangian_gradient(multipliers) / self.scales))
+
+    def distances(self, values: Array) -> Array:
+        """Return each row's violation beyond its noise, over the norm of its gradient."""
+        excess = np.maximum(self.problem.violations(values) - self.noise, 0)
+        return np.where(excess == 0, 0, excess / self.units)
+
+    def retract(self, step: Array) -> Tensor:
+        """Return the point that a step reaches. An entry that reaches a bound is exactly on it."""
+        problem, change = self.problem, self.basis @ (self.scales * step)
+        y = self.point.each("retract", torch.from_numpy(change).to(self.x))
+        rounding = NUDGE * problem.variables.eps * (abs(on_host(self.x)) + abs(change))
+        for limit in (problem.constraints.low, problem.constraints.high):
+            lands = (abs(on_host(y - limit)) <= rounding) & (change != 0)
+            y = torch.where(torch.from_numpy(lands).to(y.device), limit, y)
+        return y
+
+    def transport(self, there: "Model") -> Array:
+        """Return the matrix that carries a step to another point, and keeps its true length."""
+        overlap = there.basis.T @ self.basis
+        if not self.is_flat.all():
+            left, _, right = np.linalg.svd(overlap, full_matrices=False)
+            overlap = left @ right
+        return overlap * self.scales / there.scales[:, None]
+
+    def carried_gradient(self, there: "Model", multipliers: Array) -> Array:
+        """Return the Lagrangian's gradient at a nearby point, in this point's basis."""
+        gradient = there.basis @ (there.lagrangian_gradient(multipliers) / there.scales)
+        return self.scales * (gradient @ self.basis)
+
+
+def _frame(block: Block, space: TangentSpace, is_free: Array) -> tuple[Array, Array, Array, Array]:
+    """Return a variable's basis, the same as ambient vectors, its scales, and which are flat."""
+    magnitudes = abs(on_host(real_view(space.magnitudes))).ravel()
+    form = block.manifold.kernel_form()
+    if is_box(block) or (form is not None and form.kind == "flat"):
+        # A scale that is too long costs a few halvings. One that is too short could end the run.
+        basis = np.eye(block.length)[:, is_free]
+        return basis, basis, np.maximum(magnitudes[is_free], 1), np.full(basis.shape[1], True)
+    axes = torch.eye(block.length).to(real_view(space.x))
+    if block.is_complex:
+        axes = torch.view_as_complex(axes.reshape(block.length, -1, 2))
+    projected = [space.project(axis.reshape(block.shape)) for axis in axes]
+    projection, vectors = (
+        on_host(real_view(torch.stack(columns))).reshape(block.length, -1).T
+        for columns in (projected, [space.vector(column) for column in projected])
+    )
+    # A projection's singular values are zero, or else at least 1.
+    left, singular, _ = np.linalg.svd(projection)
+    basis = left[:, singular > 1 / 2]
+    scale = magnitudes.max() if space.has_length_scale else max(magnitudes.max(), 1)
+    dimension = basis.shape[1]
+    return basis, vectors @ basis, np.full(dimension, scale or 1.0), np.full(dimension, False)

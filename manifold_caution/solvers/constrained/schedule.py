@@ -1,0 +1,91 @@
+"""What one problem does after each round of the augmented Lagrangian.
+
+The rules are those of Birgin and Martínez (Practical Augmented Lagrangian Methods, 2014, algorithm
+4.1). A round that runs away from the constraints is thrown away.
+"""
+
+import math
+from typing import NamedTuple
+
+from ..status import Status
+
+GROWTH = 10.0
+CONTRACTION = 0.25
+"""The penalty grows unless the error falls to this share (Bertsekas, Nonlinear Programming)."""
+STIFFEST = 1e12
+"""How far the penalty may grow. By then the cost has four digits left in double precision."""
+BLOW_UP = 10.0
+"""A round is rejected if its violation is beyond the variables' size and has grown this much."""
+FORCING = 1e-2
+"""An early round may leave this share of the last error, as an inexact Newton method does."""
+STAGNATION = 0.9
+"""A round that leaves more of the error than this may be on a saddle of the violation."""
+
+
+class Round(NamedTuple):
+    """How a round ended. Lengths are distances in the variables' own units."""
+
+    status: Status
+    violation: float
+    error: float
+    """The violation, or more where a row that is not active still has a multiplier."""
+    is_feasible: bool
+    """Whether every error is negligible, or within its noise."""
+
+
+class Schedule:
+    """The penalty and the inner tolerance of one problem.
+
+    Args:
+        strength: The norm of the cost's gradient, near the start.
+        reach: The length of a step that would change the start altogether.
+        violation: The start's distance from the constraints.
+        eps: The precision of the cost.
+    """
+
+    def __init__(self, strength: float, reach: float, violation: float, eps: float) -> None:
+        self.reach, self.eps = reach, eps
+        # The cost then pulls the first answer a tenth of the reach beyond a constraint.
+        self.penalty = self._softest = 10 * strength / reach
+        self.status = Status.RUNNING
+        self.is_thorough = False
+        """Whether the next round is solved in full, with the final checks."""
+        self._violation, self._error = violation, math.inf
+
+    @property
+    def goal(self) -> float:
+        """The gradient norm at which an early round may stop."""
+        return FORCING * self._softest * min(self._error, self.reach / 10)
+
+    def accepts(self, ended: Round) -> bool:
+        """Take in a round, and return whether to keep its point and its multipliers."""
+        ran_away = not ended.violation <= max(BLOW_UP * self._violation, self.reach)
+        if ended.status == Status.DIVERGED or (ran_away and self._goes_on(ended)):
+            if ended.status == Status.DIVERGED and ended.is_feasible:
+                self.status = Status.DIVERGED
+                return True
+            self._stiffen(Status.DIVERGED if ended.status == Status.DIVERGED else Status.INFEASIBLE)
+            return False
+        if not self._goes_on(ended):
+            self.status = ended.status
+        elif ended.is_feasible and self.is_thorough:
+            # A stalled round has still moved the multipliers, so it is given one more.
+            if ended.status == Status.CONVERGED or self._error == 0:
+                self.status = ended.status
+        elif not ended.is_feasible and ended.error > CONTRACTION * self._error:
+            self._stiffen(Status.INFEASIBLE)
+        is_close = ended.error <= self.eps**0.5 * self.reach
+        was_final = ended.is_feasible and self.is_thorough
+        self.is_thorough = ended.is_feasible or is_close or ended.error > STAGNATION * self._error
+        self._violation = ended.violation
+        self._error = 0.0 if was_final else ended.error or math.ulp(0)
+        return True
+
+    def _goes_on(self, ended: Round) -> bool:
+        return ended.status in (Status.CONVERGED, Status.STALLED)
+
+    def _stiffen(self, at_the_limit: Status) -> None:
+        if self.penalty >= STIFFEST * self._softest:
+            self.status = at_the_limit
+        else:
+            self.penalty *= GROWTH

@@ -1,0 +1,51 @@
+"""Choose a method for a constrained problem, and report its answer."""
+
+import torch
+from torch import Tensor
+
+from ...problems.bounds import is_box
+from ...problems.constraints import Constraint, ConstraintSet
+from ...problems.objective import Objective
+from ...problems.point import on_host
+from ..result import Result, for_user
+from ..run import Run
+from ..status import Status
+from .augmented import solve_augmented
+from .sqp import SQP
+
+MOST_COORDINATES = 200
+MOST_ROWS = 400
+"""Up to these sizes, an iteration's dense factorizations take about 10⁸ operations."""
+
+
+def solve_constrained(
+    objective: Objective, constraints: list[Constraint], x: Tensor, run: Run
+) -> Result:
+    """Minimize by SQP where it applies, and by an augmented Lagrangian elsewhere or after it."""
+    rows = ConstraintSet(constraints, x)
+    answer = None
+    if _suits_sqp(rows, x, run):
+        run.method = "sqp"
+        sqp = SQP(objective, rows, x, run)
+        answer = sqp.solve()
+        status = answer[0].status
+        if status in (Status.STALLED, Status.INFEASIBLE) and run.halted is None:
+            # The start is the safer place unless SQP has found a feasible point.
+            x, answer = sqp.here.x if sqp.is_feasible() else x, None
+    outcome, multipliers = answer or solve_augmented(objective, rows, x, run)
+    result = run.result(outcome)
+    violations = torch.nn.functional.pad(rows.violations(rows.values(outcome.x)), (0, 1))
+    result.violation = for_user(objective.variables, on_host(violations.amax(-1)))
+    result.multipliers = rows.multipliers(multipliers)
+    return result
+
+
+def _suits_sqp(rows: ConstraintSet, x: Tensor, run: Run) -> bool:
+    variables = rows.variables
+    if not run.adapts or variables.lanes:
+        return False
+    for block, space in zip(variables.blocks, variables.spaces(x), strict=True):
+        if space.kinks() is not None and not is_box(block):
+            return False
+    is_small = variables.length <= MOST_COORDINATES and rows.count <= MOST_ROWS
+    return is_small or run.asked is not None

@@ -1,0 +1,372 @@
+"""Sequential quadratic programming on the tangent space (Obara, Okuno and Takeda, 2022).
+
+The line search, the ℓ1 merit function and the second-order correction are those of Nocedal and
+Wright, chapter 18. A quasi-Newton step that is negligible only prompts the test of success, which
+measures the Hessian and asks the same of a Newton step.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...problems.constraints import NUDGE, ConstraintSet
+from ...problems.objective import Objective
+from ...problems.point import on_host
+from ..loop import Outcome
+from ..run import Run
+from ..status import Status
+from . import subproblem
+from .bfgs import DampedBFGS
+from .model import Array, Model, Problem, Sample
+from .second_order import NOISE_MARGIN, Curvature, has_wrong_derivatives, rounding_neighbours
+from .subproblem import Step
+
+DISTANCE = 1e-8
+"""A step is negligible below this share of the variables' size: the documented accuracy."""
+ARMIJO = 1e-4
+"""The share of the predicted decrease that a step must achieve (Nocedal and Wright, 3.1)."""
+SHORTEST_CUT, LONGEST_CUT = 0.1, 0.5
+"""The range in which interpolation may shorten a step (Dennis and Schnabel, 6.3.2)."""
+LONGEST_STEP = 10.0
+"""The most that one step may multiply a flat variable by. On a curved one the limit is 1."""
+WEIGHT_MARGIN = 1.5
+"""A merit weight over its multiplier. Above 1, the merit function is exact (theorem 17.3)."""
+ELASTIC_PRICE = 100.0
+"""The price of a violation over the cost's own slope, so that feasibility comes first."""
+PATIENCE = 5
+"""How many tests may fail, with no measurable gain in between, before the method gives up."""
+ITERATIONS, ITERATIONS_PER_AXIS = 200, 20
+"""When to give way to the Lagrangian. BFGS needs a few iterations to learn each direction."""
+RESTORATIONS = 12
+"""Chord steps back to the constraints. From 1/4 away, each gains a factor of about 4."""
+
+
+class SQP:
+    """One run of the method, on a single problem."""
+
+    def __init__(self, objective: Objective, rows: ConstraintSet, x: Tensor, run: Run) -> None:
+        self.problem, self.run = Problem(objective, rows), run
+        sample = Sample(self.problem, x)
+        self._starts_finite = bool(np.isfinite(sample.cost))
+        self.here = Model(sample)
+        self.bfgs = DampedBFGS.guess(self.here.gradient)
+        self.multipliers, self.weights = np.zeros((2, len(sample.values)))
+        self._peaks = np.zeros(len(objective.variables.blocks))
+        self._measured_noise = 0.0
+        self._idle_steps = self._failed_tests = 0
+
+    def solve(self) -> tuple[Outcome, Tensor]:
+        """Return the outcome and the constraints' multipliers."""
+        self.run.start(self.here.sample.cost, self.here.grad_norm(self.multipliers))
+        status = (
+            self._iterate() if self._starts_finite and self.here.is_finite else Status.NOT_FINITE
+        )
+        if status in (Status.CONVERGED, Status.STALLED) and has_wrong_derivatives(self.here):
+            status = Status.WRONG_GRADIENT
+        multipliers = torch.from_numpy(self.multipliers[~self.problem.is_bound])
+        return self._outcome(status), multipliers.to(self.here.x)
+
+    def is_feasible(self) -> bool:
+        return self._holds(self.here.sample.values)
+
+    def _iterate(self) -> Status:
+        horizon = max(self.here.scales.max(initial=1), 1) / self.problem.eps**2
+        for _ in range(ITERATIONS + ITERATIONS_PER_AXIS * len(self.here.scales)):
+            self.run.last = self._outcome(Status.RUNNING)
+            if self.run.halted is not None:
+                return self.run.halted
+            if self.here.scales.max(initial=1) > horizon:
+                return Status.DIVERGED if self.is_feasible() else Status.INFEASIBLE
+            status = self._take_step()
+            if status != Status.RUNNING:
+                return status
+        return Status.STALLED
+
+    def _take_step(self) -> Status:
+        found = self._subproblem()
+        if found is None:
+            return self._take_elastic_step()
+        self.multipliers = found.multipliers
+        if self._is_small(found) or self._idle_steps >= PATIENCE:
+            return self._test(found)
+        if self._is_spent():
+            return Status.MAX_ITERATIONS
+        if self._search(found):
+            return Status.RUNNING
+        return self._test(found) if self._is_near() else self._take_elastic_step()
+
+    def _subproblem(self) -> Step | None:
+        """Return the step, or None if no step within reach meets the linearized constraints."""
+        here = self.here
+        found = subproblem.solve(here, self.bfgs.matrix, here.gradient, here.sample.values)
+        if found is None and self.is_feasible():
+            # What is left of the violations is below the tolerance, and yet inconsistent.
+            values = np.where(self.problem.is_equality, 0, np.maximum(here.sample.values, 0))
+            found = subproblem.solve(here, self.bfgs.matrix, here.gradient, values)
+        return found
+
+    def _take_elastic_step(self) -> Status:
+        here = self.here
+        if self.is_feasible():
+            return Status.STALLED
+        if self._is_spent():
+            return Status.MAX_ITERATIONS
+        self.bfgs = DampedBFGS.guess(here.gradient)
+        price = ELASTIC_PRICE * self.bfgs.matrix.max(initial=0)
+        # A row with a vanishing gradient is priced as though it were one unit step away.
+        reach = np.maximum(here.units, self.problem.violations(here.sample.values))
+        prices = np.where(reach > 0, price / reach, 0)
+        found = subproblem.solve_elastic(here, self.bfgs.matrix, here.sample.values, prices)
+        if found is None or self._is_negligible(found.step) or self._idle_steps >= PATIENCE:
+            return Status.INFEASIBLE
+        self.weights = np.maximum(prices, abs(found.multipliers))
+        self.multipliers = found.multipliers
+        return Status.RUNNING if self._search(found, is_elastic=True) else Status.INFEASIBLE
+
+    # The line search.
+
+    def _merit(self, sample: Sample) -> float:
+        return sample.cost + self.weights @ self.problem.violations(sample.values)
+
+    def _merit_noise(self) -> float:
+        here = self.here
+        active = self.problem.is_equality | (here.sample.values <= here.noise)
+        return max(here.cost_noise, self._measured_noise) + self.weights @ (here.noise * active)
+
+    def _search(self, found: Step, is_elastic: bool = False) -> bool:
+        """Move along the step until the merit function falls. Return whether it did."""
+        here, problem, step = self.here, self.problem, found.step
+        values = here.sample.values
+        if not is_elastic:
+            # Powell's rule lets a weight fall again after one bad estimate of its multiplier.
+            needed = WEIGHT_MARGIN * abs(found.multipliers)
+            self.weights = np.maximum(needed, (self.weights + needed) / 2)
+        relief = problem.violations(values) - problem.violations(values + here.jacobian @ step)
+        slope = min(here.gradient @ step - self.weights @ relief, 0)
+        merit, noise = self._merit(here.sample), self._merit_noise()
+        # An inactive row has no weight, so a ceiling on the violations stops a runaway cost.
+        reach = np.maximum(here.units, abs(values))
+        ceiling = np.where(reach > here.noise, 2 * reach, np.inf)
+        limits = np.where(here.is_flat, LONGEST_STEP, 1)
+        t, correction = 1 / max((abs(step) / limits).max(initial=0), 1), None
+        while True:
+            move = t * step if correction is None else t * step + t * t * correction
+            trial = Sample(problem, here.retract(move))
+            if torch.equal(trial.x, here.x):
+                return False
+            is_allowed = (problem.violations(trial.values) <= ceiling).all()
+            rise = self._merit(trial) - merit if is_allowed else np.inf
+            if -np.inf < rise <= ARMIJO * t * slope + noise and self._move(trial, move):
+                self._note_gain(-rise > noise)
+                return True
+            if t == 1 and correction is None and not is_elastic:
+                correction = self._correction(step, trial)
+                if correction is not None:
+                    continue
+            cut = -slope * t / (2 * (rise - slope * t)) if np.isfinite(rise) else LONGEST_CUT
+            t *= min(cut, LONGEST_CUT) if cut > SHORTEST_CUT else SHORTEST_CUT
+            if self._is_negligible(t * step) or (
+                is_allowed and -slope * t < noise and t < SHORTEST_CUT
+            ):
+                return False
+
+    def _correction(self, step: Array, trial: Sample) -> Array | None:
+        """Return what to add to a full step to make up for the constraints' curvature."""
+        here = self.here
+        if np.isnan(trial.values).any() or not here.distances(trial.values).any():
+            return None
+        shifted = trial.values - here.jacobian @ step
+        found = subproblem.solve(here, self.bfgs.matrix, here.gradient, shifted)
+        if found is None or np.linalg.norm(found.step - step) > np.linalg.norm(step):
+            return None
+        return found.step - step
+
+    def _move(self, sample: Sample, step: Array) -> bool:
+        """Make the sample the current point, unless its derivatives are not finite."""
+        here, there = self.here, Model(sample)
+        if not there.is_finite:
+            return False
+        if len(there.scales) == len(here.scales):
+            transport = here.transport(there)
+            before = np.linalg.solve(transport.T, here.lagrangian_gradient(self.multipliers))
+            self.bfgs.update(transport, step, there.lagrangian_gradient(self.multipliers) - before)
+        else:
+            self.bfgs = DampedBFGS.guess(there.gradient)
+        self.here = there
+        length = float(np.linalg.norm(here.scales * step))
+        self.run.advance(there.x, sample.cost, there.grad_norm(self.multipliers), length, np.True_)
+        return True
+
+    def _note_gain(self, is_measurable: bool) -> None:
+        self._idle_steps = 0 if is_measurable else self._idle_steps + 1
+        if is_measurable:
+            self._failed_tests, self._measured_noise = 0, 0.0
+
+    # The test of success.
+
+    def _test(self, estimate: Step) -> Status:
+        """Try to do better with the measured Hessian. Failing to do so is success."""
+        here, lengths = self.here, self._lengths()
+        self._idle_steps = 0
+        self._failed_tests += 1
+        if self._failed_tests > PATIENCE:
+            return Status.STALLED
+        curvature = Curvature(here, estimate.multipliers, self._held(estimate), lengths)
+        self.bfgs = DampedBFGS(curvature.convexified(self.bfgs.matrix), is_guess=False)
+        newton = self._subproblem()
+        if newton is None:
+            return self._take_elastic_step()
+        self.multipliers = newton.multipliers
+        is_released = curvature.held & ~self._held(newton)
+        if is_released.any() and self._is_small(newton):
+            return self._test(newton)  # the curvature along the freed rows is still unknown
+        if not (self._is_small(newton) or self._is_noise(newton, curvature, lengths)):
+            if self._is_spent():
+                return Status.MAX_ITERATIONS
+            return Status.RUNNING if self._search(newton) else Status.STALLED
+        self.weights = WEIGHT_MARGIN * abs(newton.multipliers)
+        if (escape := self._escape(curvature)) is not None:
+            if self._is_spent():
+                return Status.MAX_ITERATIONS
+            if self._move(*escape):
+                self.bfgs = DampedBFGS.guess(self.here.gradient)
+                self._note_gain(True)
+                return Status.RUNNING
+        self._finish(newton)
+        return Status.CONVERGED
+
+    def _held(self, found: Step) -> Array:
+        """Return the equalities, and the inequalities whose multipliers are clearly positive."""
+        here = self.here
+        forces = found.multipliers * here.units
+        stiffness = np.einsum("ij,jk,ik->i", here.jacobian, self.bfgs.matrix, here.jacobian)
+        # A force that a negligible step would cancel, or that rounding could make, holds nothing.
+        yielding = stiffness / here.units**2 * np.linalg.norm(self._tolerances())
+        rounding = self.problem.gradient_eps**0.5 * np.linalg.norm(here.gradient)
+        strongest = np.linalg.norm(here.gradient) / 2
+        return self.problem.is_equality | (forces > np.minimum(yielding + rounding, strongest))
+
+    def _is_noise(self, newton: Step, curvature: Curvature, lengths: Array) -> bool:
+        """Return whether the step is negligible once the part that noise explains is removed."""
+        here = self.here
+        neighbours = rounding_neighbours(here, lengths)
+        if not neighbours:
+            return False
+        costs = [abs(there.sample.cost - here.sample.cost) for there in neighbours]
+        self._measured_noise = NOISE_MARGIN * max(costs)
+        spread = abs(np.array([there.sample.values for there in neighbours]) - here.sample.values)
+        spread = np.nan_to_num(spread.max(0)) * ~self.problem.is_bound
+        here.noise = np.maximum(here.noise, spread)
+        violated = self.problem.violations(here.sample.values) > here.noise
+        if not self.is_feasible() and violated.any():
+            return False
+        face = curvature.face
+        if not self._holds(np.where(face.held, -abs(here.sample.values), 0)):
+            return False
+        z = face.null_space
+        if (curvature.held & ~self._held(newton)).any():
+            return False
+        stiffness, axes = np.linalg.eigh(z.T @ self.bfgs.matrix @ z)
+        axes = z @ axes
+        gradient = here.lagrangian_gradient(newton.multipliers)
+        samples = [here.carried_gradient(there, newton.multipliers) for there in neighbours]
+        noise = NOISE_MARGIN * abs((np.array(samples) - gradient) @ axes).max(0)
+        noise += curvature.gradient_rounding @ abs(axes)
+        slopes = gradient @ axes
+        excess = np.where(abs(slopes) > noise, slopes, 0)
+        if self.run.tol is not None:
+            return bool(np.linalg.norm(axes @ excess / here.scales) <= self.run.tol)
+        return self._is_negligible(axes @ (excess / stiffness))
+
+    def _escape(self, curvature: Curvature) -> tuple[Sample, Array] | None:
+        """Look along each doubtful direction for a feasible point that is measurably better."""
+        here = self.here
+        touching = here.sample.values <= here.noise + abs(here.jacobian) @ self._tolerances()
+        merit, noise = self._merit(here.sample), NOISE_MARGIN * self._merit_noise()
+        for direction, bending in curvature.doubtful_directions(touching & ~curvature.held):
+            t = 1 / 4
+            while True:
+                restored = self._restore(t * direction, curvature.held)
+                if restored is not None and -np.inf < self._merit(restored[0]) < merit - noise:
+                    return restored
+                t /= 4
+                # A flat direction has no length of its own, and is given two tries.
+                is_hidden = -bending * t * t / 2 <= noise if bending else t < 1 / 16
+                if is_hidden or self._is_negligible(t * direction):
+                    break
+        return None
+
+    def _restore(self, step: Array, held: Array) -> tuple[Sample, Array] | None:
+        """Bend a step so that it ends on the held rows and within the others."""
+        here, problem = self.here, self.problem
+        for _ in range(RESTORATIONS):
+            sample = Sample(problem, here.retract(step))
+            values = sample.values
+            if np.isnan(values).any():
+                return None
+            if self._holds(np.where(held, -abs(values), values)):
+                return sample, step
+            held = held | (values < 0)
+            step = step + subproblem.Face(here, held).restoration(values)
+            if not abs(step).max() <= 1:
+                return None
+        return None
+
+    def _finish(self, newton: Step) -> None:
+        """Take the last step, which doubles the digits and puts the active bounds in place."""
+        here = self.here
+        if self._is_spent() or not self._is_negligible(newton.step):
+            return
+        sample = Sample(self.problem, here.retract(newton.step))
+        if torch.equal(sample.x, here.x):
+            return
+        is_better = self._merit(sample) <= self._merit(here.sample) + self._merit_noise()
+        if is_better and self._holds(sample.values):
+            self._move(sample, newton.step)
+
+    # Tolerances.
+
+    def _lengths(self) -> Array:
+        """Return the size of each axis's variable, in the model's units.
+
+        A flat variable's units are unknown. It is taken to matter on a length of 1, or on the
+        largest norm that it has had if that is less.
+        """
+        here, x = self.here, abs(on_host(self.here.x))
+        lengths = np.empty(len(x))
+        for index, block in enumerate(self.problem.variables.blocks):
+            self._peaks[index] = max(self._peaks[index], float(np.linalg.norm(x[block.span])))
+            lengths[block.span] = np.maximum(x[block.span], min(self._peaks[index], 1) or 1)
+        return np.where(here.is_flat, lengths @ abs(here.basis) / here.scales, 1)
+
+    def _tolerances(self) -> Array:
+        """Return a negligible step along each axis. A large offset excuses only its rounding."""
+        lengths = self._lengths()
+        detail = np.where(self.here.is_flat, np.minimum(lengths, 1 / self.here.scales), 1)
+        return np.maximum(DISTANCE * detail, NUDGE * self.problem.eps * lengths)
+
+    def _is_negligible(self, step: Array) -> bool:
+        return bool((abs(step) <= self._tolerances()).all())
+
+    def _holds(self, values: Array) -> bool:
+        """Return whether a negligible step could mend each row's violation."""
+        allowance = self.here.noise + abs(self.here.jacobian) @ self._tolerances()
+        return bool((self.problem.violations(values) <= allowance).all())
+
+    def _is_small(self, found: Step) -> bool:
+        if self.run.tol is None:
+            return self._is_negligible(found.step)
+        values = self.here.sample.values
+        is_complementary = self._holds(np.where(found.multipliers != 0, -abs(values), values))
+        return is_complementary and self.here.grad_norm(found.multipliers) <= self.run.tol
+
+    def _is_near(self) -> bool:
+        """Return whether a failed search is more likely the Hessian's fault than the rows'."""
+        return bool(self.here.distances(self.here.sample.values).max(initial=0) < 1)
+
+    def _is_spent(self) -> bool:
+        return bool(self.run.nit >= self.run.maxiter)
+
+    def _outcome(self, status: Status) -> Outcome:
+        here = self.here
+        return Outcome(here.x, here.sample.cost, here.grad_norm(self.multipliers), status)

@@ -9,17 +9,16 @@ import math
 from typing import Any
 
 import numpy as np
-from numba.extending import register_jitable
 from numpy.typing import NDArray
 
-from .jit import VECTORISED as OPTIONS
+from .jit import inlined, internal
 
 Array = NDArray[Any]
 
 FLAT, SPHERE, STIEFEL, GRASSMANN = range(4)
 
 
-@register_jitable(**OPTIONS)
+@internal
 def _product(a: Array, b: Array, rows: int, columns: int, transposed: bool) -> Array:
     """Return aᵀb for two flat tall matrices, or ab for a tall and a square one. It is flat too."""
     left = a.reshape((rows, columns))
@@ -28,7 +27,7 @@ def _product(a: Array, b: Array, rows: int, columns: int, transposed: bool) -> A
     return np.dot(left, b.reshape((columns, columns))).reshape(rows * columns)
 
 
-@register_jitable(**OPTIONS)
+@internal
 def _remove(out: Array, v: Array, x: Array, g: Array, blocks: Array, projecting: bool) -> None:
     """Subtract v·(xᵀg) at each point. xᵀg is made symmetric, but in Grassmann's projection."""
     for block in blocks:
@@ -55,19 +54,19 @@ def _remove(out: Array, v: Array, x: Array, g: Array, blocks: Array, projecting:
                 outs[i] -= normal[i]
 
 
-@register_jitable(inline="always")
+@inlined
 def project(v: Array, x: Array, blocks: Array) -> None:
-    _remove(v, x, x, v, blocks, True)
+    _remove(v, x, x, v, blocks, np.bool_(True))
 
 
-@register_jitable(inline="always")
+@inlined
 def correct(product: Array, x: Array, egrad: Array, v: Array, blocks: Array) -> None:
     """Turn the Euclidean Hessian's `product` with `v` into the Riemannian one's."""
-    _remove(product, v, x, egrad, blocks, False)
-    _remove(product, x, x, product, blocks, True)
+    _remove(product, v, x, egrad, blocks, np.bool_(False))
+    _remove(product, x, x, product, blocks, np.bool_(True))
 
 
-@register_jitable(**OPTIONS, _nrt=False)
+@internal
 def _invert_cholesky(a: Array, p: int) -> None:
     """Replace the flat a = RᵀR by R⁻¹."""
     for i in range(p):
@@ -87,7 +86,7 @@ def _invert_cholesky(a: Array, p: int) -> None:
             a[i * p + j] = -total * a[j * p + j]
 
 
-@register_jitable(**OPTIONS)
+@internal
 def retract(out: Array, x: Array, v: Array, t: float, blocks: Array) -> None:
     """Write the default retraction along t·v, which must be tangent and of moderate length."""
     for block in blocks:
@@ -113,17 +112,12 @@ def retract(out: Array, x: Array, v: Array, t: float, blocks: Array) -> None:
                 q = _product(y, factor, block.rows, p, size < 0)
                 for i in range(size):
                     y[i] = q[i]
+        # The decisions must see the point that the cost does.
+        for i in range(block.start, block.start + block.points * size * block.single):
+            out[i] = np.float32(out[i])
 
 
-@register_jitable(_nrt=False)
-def round_point(x: Array, blocks: Array) -> None:
-    """Round the variables that are in single precision, so that x is what the cost will see."""
-    for block in blocks:
-        for i in range(block.points * block.rows * block.columns if block.single else 0):
-            x[block.start + i] = np.float32(x[block.start + i])
-
-
-@register_jitable(**OPTIONS, _nrt=False)
+@internal
 def sizes(x: Array, blocks: Array) -> tuple[float, float, float]:
     """Return the norm of x, and the least norms among the curved and the flat variables."""
     total, curved, flat = 0.0, math.inf, math.inf

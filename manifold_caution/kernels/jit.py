@@ -12,3 +12,5 @@ inlined = numba.njit(inline="always", **_OPTIONS)
 uncounted = numba.njit(_nrt=False, **_OPTIONS)
 # For code that compares with NaN and infinity, or depends on the order of its sums.
 cached = numba.njit(error_model="numpy", cache=True)
+# For a function that only compiled code calls, and that is cached as part of its caller.
+internal = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **VECTORISED)

@@ -23,7 +23,7 @@ class ConeSpace(EmbeddedSpace):
         """Project `v` so that it keeps the bounds that `egrad` presses, or all that are active."""
         raise NotImplementedError
 
-    def face(self, v: Tensor, egrad: Tensor) -> Tensor:
+    def face(self, v: Tensor, egrad: Tensor | None = None) -> Tensor:
         return self.hold(v, egrad)
 
     def descent(self, masked: Tensor, egrad: Tensor) -> Tensor:

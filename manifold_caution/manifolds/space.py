@@ -89,8 +89,8 @@ class TangentSpace:
         """Make a masked update tangent again, in a way that keeps it from climbing."""
         return self.project(masked)
 
-    def face(self, v: Tensor, egrad: Tensor) -> Tensor:
-        """Project `v` on the linear space of moves that keep the bounds which `egrad` presses."""
+    def face(self, v: Tensor, egrad: Tensor | None = None) -> Tensor:
+        """Project `v` on the moves that keep the bounds which `egrad` presses, or else all."""
         return self.project(v)
 
     @cached_property

@@ -137,7 +137,7 @@ class SpectralSphereSpace(SpectralCone):
     def stationarity(self, egrad: Tensor) -> Tensor:
         return self._exact.project(egrad)
 
-    def face(self, v: Tensor, egrad: Tensor) -> Tensor:
+    def face(self, v: Tensor, egrad: Tensor | None = None) -> Tensor:
         return self._exact.hold(v, egrad)
 
     def hessian(self, egrad: Tensor, product: Tensor, v: Tensor) -> Tensor:

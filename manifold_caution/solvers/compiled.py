@@ -18,11 +18,13 @@ from .state import (
     EGRAD,
     EGRAD_TRIAL,
     EVALUATIONS,
+    FINISHED,
     G_TRIAL,
     HD,
     NOTHING,
     PERTURBATION,
     PROJECTION,
+    TRIAL,
     X_TRIAL,
     D,
     G,
@@ -48,44 +50,32 @@ def _register() -> None:
         )
 
 
-@register_jitable(**geometry.OPTIONS)
-def _place(s: State, w: Any, blocks: Any, point: Any) -> None:
-    """Put the point that the problem wants evaluated in X_TRIAL, and in `point`."""
-    if s.request == PERTURBATION:
-        for i in range(point.size):
-            w[X_TRIAL, i] = w[X, i] + w[X, i] * s.t * w[D, i]
-    else:
-        geometry.retract(w[X_TRIAL], w[X], w[D], s.t, blocks)
-    geometry.round_point(w[X_TRIAL], blocks)
-    for i in range(point.size):
-        point[i] = w[X_TRIAL, i]
-
-
-@register_jitable(**geometry.OPTIONS)
-def _measure(s: State, w: Any, blocks: Any, cost: float, egrad: Any) -> None:
-    """Take in the evaluation at the trial point, as `TorchGeometry.measure` does."""
-    n = egrad.size
+@register_jitable(**kernels.OPTIONS)
+def _take_in(s: State, w: Any, egrad: Any) -> None:
+    """Store the gradient at the trial point, or the difference that it makes."""
     if s.request == DIFFERENCE:
-        for i in range(n):
+        for i in range(egrad.size):
             w[HD, i] = (egrad[i] - w[EGRAD, i]) * (1 / s.t)
-        s.request = CORRECTION
         return
     pull = 0.0
-    for i in range(n):
+    for i in range(egrad.size):
         w[EGRAD_TRIAL, i] = w[G_TRIAL, i] = egrad[i]
         pull += egrad[i] * egrad[i]
-    geometry.project(w[G_TRIAL], w[X_TRIAL], blocks)
+    s.trial_pull = np.sqrt(pull)
+
+
+@register_jitable(**kernels.OPTIONS)
+def _measure(s: State, w: Any, blocks: Any, cost: float) -> None:
+    """Report on the trial point, as `TorchGeometry.measure` does."""
     norm = slope = stride = 0.0
-    for i in range(n):
+    for i in range(w.shape[1]):
         g, step = w[G_TRIAL, i], w[X_TRIAL, i] - w[X, i]
         w[S, i], w[Y, i] = step, g - w[G, i]
         norm, slope, stride = norm + g * g, slope + g * w[D, i], stride + step * step
     s.trial_size, s.trial_least_scale, s.trial_least_flat = geometry.sizes(w[X_TRIAL], blocks)
     s.trial_norm, s.trial_slope, s.stride = np.sqrt(norm), slope, np.sqrt(stride)
-    s.trial_pull, s.trial_x_norm = np.sqrt(pull), s.trial_size
-    s.trial_terms = s.trial_pull * s.trial_size
+    s.trial_x_norm, s.trial_terms = s.trial_size, s.trial_pull * s.trial_size
     s.trial_cost = cost if abs(cost) < np.inf and norm < np.inf else np.nan
-    s.request = NOTHING
 
 
 def _build(sources: str) -> Any:
@@ -111,17 +101,24 @@ def _build(sources: str) -> Any:
         pending = 0 * len(sources)
         for lane in range(len(states)):
             s, w = states[lane], all_vectors[lane]
-            if evaluated and s.request & EVALUATIONS:
-                s.nfev += 1
-                if len(blocks):
-                    _measure(s, w, blocks, costs[lane], egrads[lane])
+            if evaluated and s.request & EVALUATIONS and len(blocks):
+                _take_in(s, w, egrads[lane])
+                if s.request == TRIAL:
+                    geometry.project(w[G_TRIAL], w[X_TRIAL], blocks)
+                    _measure(s, w, blocks, costs[lane])
+                s.request = CORRECTION if s.request == DIFFERENCE else NOTHING
+            s.nfev += evaluated and s.request != FINISHED
             while True:
                 if s.request == NOTHING:
                     decide.decide(s, w, tables[lane])
                     decide.record(s, history[lane], now)
                     if len(blocks) and s.request & EVALUATIONS:
-                        _place(s, w, blocks, points[lane])
-                elif len(blocks) and s.request == PROJECTION:
+                        geometry.retract(points[lane], w[X], w[D], s.t, blocks)
+                        for i in range(w.shape[1]):
+                            w[X_TRIAL, i] = points[lane, i]
+                elif len(blocks) and s.request & (PROJECTION | PERTURBATION):
+                    for i in range(w.shape[1] if s.request == PERTURBATION else 0):
+                        w[D, i] *= w[X, i]
                     geometry.project(w[D], w[X], blocks)
                     s.length, s.request = np.sqrt(vectors.dot(w, D, D)), NOTHING
                 elif len(blocks) and s.request == CORRECTION:

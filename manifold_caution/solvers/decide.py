@@ -5,6 +5,7 @@ import numpy as np
 from . import gradient_check, iteration, noise, saddles, stopping
 from .methods import atlas, conjugate_gradients, directions, line_search, trust_regions
 from .state import (
+    ACCEPT,
     AFTER_STEP,
     ATLAS,
     BEGIN,
@@ -17,11 +18,14 @@ from .state import (
     CG_STEP,
     CHECK_DIRECTION,
     CHECK_TRIAL,
+    CHOOSE_NEXT,
     ESCAPE_TRIAL,
     ITERATE,
     LEARN_SCALE,
+    MODEL_GRADIENT,
     NEWTON_STEP,
     NEWTON_TRIAL,
+    NOISE_DIRECTION,
     NOISE_SAMPLE,
     PRECONDITIONED_GRADIENT,
     SADDLE_FOUND,
@@ -92,8 +96,10 @@ def decide(s: State, w: Vectors, table: Table) -> None:
         _start(s, w)
     elif stage == ITERATE:
         _iterate(s, w, table)
+    elif stage == CHOOSE_NEXT:
+        iteration.choose_next(s)
     elif stage == AFTER_STEP:
-        directions.learn(s, w, table)
+        directions.learn(s, w)
     elif stage == PRECONDITIONED_GRADIENT:
         directions.end_direction(s, w, table)
     elif stage == LEARN_SCALE:
@@ -116,6 +122,12 @@ def decide(s: State, w: Vectors, table: Table) -> None:
         conjugate_gradients.multiply(s, w)
     elif stage == CG_STEP:
         conjugate_gradients.step(s, w, table)
+    elif stage == MODEL_GRADIENT:
+        trust_regions.solve_model(s, w)
+    elif stage == ACCEPT:
+        iteration.accept(s, w)
+    elif stage == NOISE_DIRECTION:
+        try_step(s, noise.LAST_DIGITS * s.eps, NOISE_SAMPLE)
     elif stage == NEWTON_STEP:
         trust_regions.try_model(s, w)
     elif stage == NEWTON_TRIAL:
@@ -137,7 +149,7 @@ def decide(s: State, w: Vectors, table: Table) -> None:
     elif stage == VERDICT_SLOPE_NOISE:
         stopping.weigh_slope(s, w)
     elif stage == VERDICT_TRIAL:
-        stopping.judge_newton(s, w)
+        stopping.judge_newton(s)
     elif stage == SADDLE_SEARCH:
         saddles.begin_screen(s, w)
     elif stage == SADDLE_START:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..caution import CautiousStep
 from ..problems.objective import Differentiable, Lanes, Product
 from ..problems.point import Point, on_host
+from .iteration import FEW_DIGITS
 from .state import (
     CORRECTION,
     DIFFERENCE,
@@ -38,14 +39,17 @@ CLIPPED = 1e-2
 step by less, and a long one may as well be treated as bent."""
 
 
+def _wide(v: Tensor) -> Tensor:
+    """Squares of float32 gradients leave its range long before the gradients do."""
+    return v.cpu().double() if v.is_mps else v.double()
+
+
 def _norm(v: Tensor) -> Lanes:
-    peak = v.abs().amax(-1, keepdim=True).clamp_min(torch.finfo(v.dtype).tiny)
-    return on_host(peak[..., 0]) * on_host(torch.linalg.vector_norm(v / peak, dim=-1))
+    return torch.linalg.vector_norm(_wide(v), dim=-1).numpy(force=True)
 
 
 def _dot(a: Tensor, b: Tensor) -> Lanes:
-    size = _norm(b)
-    return on_host((a * (b / _column(np.where(size > 0, size, 1.0), b))).sum(-1)) * size
+    return torch.linalg.vecdot(_wide(a), _wide(b)).numpy(force=True)
 
 
 def _column(values: Lanes, like: Tensor) -> Tensor:
@@ -80,7 +84,7 @@ class TorchGeometry:
 
     def _write(self, row: int, v: Tensor, lanes: Lanes) -> None:
         if lanes.all():
-            self._vectors[:, row] = v
+            (self._vectors[:, row] if self.variables.lanes else self._vectors[0, row]).copy_(v)
         else:
             chosen = torch.from_numpy(np.flatnonzero(lanes))
             self._vectors[chosen, row] = v[chosen].to(self._vectors)
@@ -113,7 +117,7 @@ class TorchGeometry:
     def direct(self, lanes: Lanes, d: Tensor, masked: bool = False) -> None:
         """Answer a request with the direction `d`."""
         self._write(D, d, lanes)
-        self._report(lanes, length=self.here().length(d), request=NOTHING)
+        self._report(lanes, length=self._length(d), request=NOTHING)
         counts = (
             [step.counts for step in self.cautious_steps() if step.counts is not None]
             if masked
@@ -123,10 +127,24 @@ class TorchGeometry:
             kept, voters = on_host(torch.stack(counts).sum(0))
             self._report(lanes, kept=np.where(voters > 0, kept / voters, 1.0))
 
+    def _length(self, v: Tensor) -> Lanes:
+        return _norm(v) if self.variables.orthonormal else self.here().length(v)
+
+    def _face(self, v: Tensor) -> Tensor:
+        here = self.here()
+        if not here.is_bounded:
+            return here.each("project", v)
+        v, holding = here.each("face", v, self.read(EGRAD)), self.field("holds_all")
+        return self._only(holding, here.each("face", v), v) if holding.any() else v
+
     def project(self) -> None:
         lanes = self.asking(PROJECTION)
+        self.direct(lanes, self._face(self._only(lanes, self.read(D))))
+
+    def perturb(self) -> None:
+        lanes, here = self.asking(PERTURBATION), self.here()
         self.direct(
-            lanes, self.here().each("face", self._only(lanes, self.read(D)), self.read(EGRAD))
+            lanes, self._face(here.each("coordinates", here.x * self._only(lanes, self.read(D))))
         )
 
     def mask(self) -> None:
@@ -138,7 +156,7 @@ class TorchGeometry:
     def precondition(self) -> None:
         """Turn a covector into a vector, by the metric and then the user's preconditioner."""
         lanes, here, variables = self.asking(PRECONDITIONER), self.here(), self.variables
-        c = here.each("face", self._only(lanes, self.read(D)), self.read(EGRAD))
+        c = self._face(self._only(lanes, self.read(D)))
         v = here.each("sharp", c)
         if self._preconditioner is not None:
             given = (variables.to_user(flat) for flat in (here.x, here.each("vector", v)))
@@ -162,7 +180,8 @@ class TorchGeometry:
     def correct(self) -> None:
         lanes = self.asking(CORRECTION)
         product, d = (self._only(lanes, self.read(row)) for row in (HD, D))
-        self._write(HD, self.here().each("hessian", self.read(EGRAD), product, d), lanes)
+        image = self.here().each("hessian", self.read(EGRAD), product, d)
+        self._write(HD, self._face(image) if self.field("holds_all").any() else image, lanes)
         self._report(lanes, request=NOTHING)
 
     def hessian(self, v: Tensor) -> Tensor:
@@ -180,18 +199,14 @@ class TorchGeometry:
 
     def trial_points(self) -> Tensor:
         """Return the point at which each problem wants the cost, or its own if it wants none."""
-        here, variables = self.here(), self.variables
+        here = self.here()
         self._step = self._only(
             self.asking(EVALUATIONS), self.read(D) * _column(self.field("t"), here.x)
         )
-        moving, x = self.asking(TRIAL | DIFFERENCE) & (self.field("t") != 0), here.x
+        moving, x = self.asking(EVALUATIONS) & (self.field("t") != 0), here.x
         if moving.any():
             x = self._only(moving, here.each("retract", self._only(moving, self._step)), x)
-        if (perturbed := self.asking(PERTURBATION)).any():
-            changed = torch.addcmul(here.x, here.x, self._only(perturbed, self._step))
-            nearest = variables.each(lambda b, y: b.manifold.projx(y), variables.blocks, changed)
-            x = self._only(perturbed, nearest, x)
-        self._trial = here if x is here.x else Point(variables, x)
+        self._trial = here if x is here.x else Point(self.variables, x)
         return x
 
     def measure(self, cost: Lanes, egrad: Tensor) -> None:
@@ -200,7 +215,7 @@ class TorchGeometry:
         assert there is not None
         if (lanes := self.asking(DIFFERENCE)).any():
             self._difference(lanes, here, there, egrad)
-        if not (lanes := self.asking(TRIAL | PERTURBATION)).any():
+        if not (lanes := self.asking(TRIAL)).any():
             return
         g, s = there.each("stationarity", egrad), here.each("difference", there.x)
         y, pull = g - self.read(G), there.each("pullback", egrad)
@@ -208,14 +223,9 @@ class TorchGeometry:
         if here.is_bounded:
             clipped = _norm(s - self._step) > CLIPPED * _norm(
                 self._step
-            ) + 4 * self.cost.eps * _norm(here.x)
+            ) + FEW_DIGITS * self.cost.eps * _norm(here.x)
             # The jump in g⊥ where a bound comes or goes is neither curvature nor noise.
-            y = self._only(clipped, there.each("face", y, egrad), y)
-            if (perturbed := self.asking(PERTURBATION)).any():
-                change = here.each(
-                    "face", pull - here.each("pullback", self.read(EGRAD)), self.read(EGRAD)
-                )
-                y = self._only(perturbed, change, y)
+            y = self._only(clipped, there.each("face", y, egrad), y) if clipped.any() else y
         pairs = list(zip(here.spaces, there.spaces, strict=True))
         velocity = self.variables.each(lambda p, v: p[0].velocity(v, p[1]), pairs, self._step)
         norm, x_norm = np.sqrt(abs(_dot(g, there.each("sharp", g)))), _norm(there.x)
@@ -234,7 +244,7 @@ class TorchGeometry:
             trial_size=np.linalg.norm(sizes, axis=0),
             trial_least_scale=sizes[scaled].min(0, initial=np.inf),
             trial_least_flat=sizes[~scaled].min(0, initial=np.inf),
-            stride=here.length(s),
+            stride=self._length(s),
             clipped=clipped,
             request=NOTHING,
         )

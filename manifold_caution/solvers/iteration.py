@@ -8,6 +8,7 @@ from .state import (
     EGRAD_TRIAL,
     G_TRIAL,
     ITERATE,
+    SADDLE_SEARCH,
     TRUST_REGIONS,
     VERDICT,
     X_BEST,
@@ -26,6 +27,8 @@ from .vectors import assign, dot
 DISTANCE = 1e-8
 """By default a step is negligible below this share of the smallest variable's size. It is √ε in
 double precision, within which the cost cannot tell points apart."""
+FEW_DIGITS = 32
+"""In single precision it is this many times ε, which a retraction's own rounding can reach."""
 PATIENCE = 15
 """Iterations without a new least cost or gradient that call for a verdict. It exceeds the window of
 the non-monotone search, and doubles each time."""
@@ -51,7 +54,7 @@ def rounding_of_gradient(s: State) -> float:
 
 
 def negligible_length(s: State) -> float:
-    return max(DISTANCE * s.detail, 2 * s.eps * s.size)
+    return max(max(DISTANCE, FEW_DIGITS * s.eps) * s.detail, 2 * s.eps * s.size)
 
 
 def tolerance(s: State) -> float:
@@ -104,6 +107,8 @@ def accept(s: State, w: Vectors) -> None:
         s.cost_noise, s.gradient_noise = s.cost_noise / 2, s.gradient_noise / 2
     s.least_norm = min(s.least_norm, s.norm)
     s.nit, s.step_length, s.stuck, s.stage = s.nit + 1, s.stride, False, AFTER_STEP
+    if s.polishing:
+        s.polishing, s.stage = False, SADDLE_SEARCH
 
 
 def hand_over(s: State) -> None:
@@ -114,7 +119,7 @@ def hand_over(s: State) -> None:
 
 
 def call_for_verdict(s: State, only_idle: bool) -> None:
-    s.only_idle, s.stage = only_idle, VERDICT
+    s.only_idle, s.holds_all, s.stage = only_idle, False, VERDICT
 
 
 def has_diverged(s: State) -> bool:
@@ -133,9 +138,12 @@ def choose_next(s: State) -> None:
         promising = s.norm <= tolerance(s) or (moved and s.step_length <= 2 * s.eps * s.size)
     else:
         negligible = negligible_length(s)
-        promising = s.norm <= negligible * s.least_curvature < np.inf
+        # Steps overstate the least curvature, and a verdict that comes too soon is wasted.
+        promising = s.norm <= negligible * s.least_curvature / 4 < np.inf
         promising = promising or (moved and s.step_length <= negligible / 100)
-    if has_diverged(s):
+    if s.watch:
+        s.stage = ITERATE
+    elif has_diverged(s):
         finish(s, DIVERGED)
     elif promising or s.norm <= max(2 * s.eps * s.pull, s.gradient_error):
         call_for_verdict(s, False)

@@ -151,7 +151,7 @@ class Solve:
                     method(self.geometry)
             return False
         if pending & EVALUATIONS:
-            self._evaluate(gradient_only=not pending & (TRIAL | PERTURBATION))
+            self._evaluate(gradient_only=not pending & TRIAL)
             return True
         assert self._cascade is not None
         lanes = self.geometry.asking(CASCADE)
@@ -194,6 +194,7 @@ class Solve:
 
 _GEOMETRY: dict[int, Callable[[TorchGeometry], Any]] = {
     PROJECTION: TorchGeometry.project,
+    PERTURBATION: TorchGeometry.perturb,
     MASK: TorchGeometry.mask,
     PRECONDITIONER: TorchGeometry.precondition,
     PRODUCT: TorchGeometry.multiply,

@@ -6,7 +6,7 @@ rounding inside the cost, and the fact that x itself cannot be placed more finel
 
 import numpy as np
 
-from .state import NOISE_SAMPLE, PERTURBATION, D, P, State, Vectors, Y, ask
+from .state import NOISE_DIRECTION, PERTURBATION, D, P, State, Vectors, Y, ask
 from .vectors import dot, randomize
 
 SAMPLES = 4
@@ -23,8 +23,7 @@ def begin_noise(s: State, w: Vectors, then: int) -> None:
 
 def _perturb(s: State, w: Vectors) -> None:
     randomize(w, D, 10 + s.samples)
-    s.t = LAST_DIGITS * s.eps
-    ask(s, PERTURBATION, NOISE_SAMPLE)
+    ask(s, PERTURBATION, NOISE_DIRECTION)
 
 
 def add_sample(s: State, w: Vectors) -> None:
@@ -39,7 +38,8 @@ def add_sample(s: State, w: Vectors) -> None:
     if s.samples < SAMPLES:
         _perturb(s, w)
         return
-    # Differences have an error that so small a change does not stir.
-    s.gradient_noise = max(s.gradient_noise, s.gradient_error)
+    # So small a change may not stir the error of differences, nor the rounding that is left of
+    # the gradient's normal part when the projection subtracts it.
+    s.gradient_noise = max(s.gradient_noise, s.gradient_error, s.eps * s.pull)
     s.slope_noise = max(s.slope_noise, s.gradient_error * np.sqrt(dot(w, P, P) / s.dimension))
     s.stage = s.then

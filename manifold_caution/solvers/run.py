@@ -116,7 +116,11 @@ class Run:
         field = solve.geometry.field
         self.nit, self.method = field("nit").copy()[()], _NAMES[solve.states["method"].max()]
         self._spared += field("nfev").max() - field("nfev")
-        return solve.outcome(self.halted)
+        if self.halted is not Status.MAX_TIME or cost is not self.objective:
+            return solve.outcome(self.halted)
+        best = solve.outcome(self.halted, best=True)
+        self._write(wanted, cost=best.cost, grad_norm=best.grad_norm)
+        return best
 
     def _iterate(self, solve: Solve, wanted: Lanes) -> None:
         shown_cost = getattr(solve.cost, "shown_cost", None)

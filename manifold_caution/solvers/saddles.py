@@ -7,10 +7,11 @@ chance that the vector missed it (Royer, O'Neill and Wright, 2020).
 
 import numpy as np
 
-from .iteration import PATIENCE, accept, rounding_of_cost, rounding_of_gradient
+from .iteration import PATIENCE, rounding_of_cost, rounding_of_gradient
 from .methods.conjugate_gradients import NEGATIVE_CURVATURE, WIDEST, begin_solve
 from .methods.trust_regions import give_up
 from .state import (
+    ACCEPT,
     ESCAPE_TRIAL,
     G_TRIAL,
     PROJECTION,
@@ -90,8 +91,8 @@ def escape(s: State, w: Vectors) -> None:
             finish(s, MAX_ITERATIONS)
             return
         s.least_norm, s.patience, s.radius, s.kept = np.inf, PATIENCE, 0.0, 1.0
-        accept(s, w)
-        s.milestone, s.milestone_nit, s.verdict_length = s.norm, s.nit, np.inf
+        s.stage = ACCEPT
+        s.milestone, s.milestone_nit, s.verdict_length = s.trial_norm, s.nit, np.inf
     elif s.t > 0:
         try_step(s, -s.t, ESCAPE_TRIAL)  # a bound, or a cubic term, may close one way
     elif (

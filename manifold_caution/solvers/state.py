@@ -32,9 +32,9 @@ RHO, ALPHA, RECENT_COSTS, SHORT_STEPS = range(4)
 # Requests. Each is a bit, so that those of a batch can be gathered in one number.
 NOTHING = 0
 TRIAL = 1  # evaluate the point that is reached along t·D
-PERTURBATION = 2  # evaluate X with each entry changed by the share t·D
-DIFFERENCE = 4  # find HD from the gradient at the point that is reached along t·D
-EVALUATIONS = TRIAL | PERTURBATION | DIFFERENCE
+DIFFERENCE = 2  # find HD from the gradient at the point that is reached along t·D
+EVALUATIONS = TRIAL | DIFFERENCE
+PERTURBATION = 4  # replace D by the tangent that changes each entry of X by the share D
 PRODUCT = 8  # put the Euclidean Hessian's exact product in HD
 CORRECTION = 16  # make that product Riemannian
 PROJECTION = 32  # project D on the tangent space, and measure its `length`
@@ -48,7 +48,9 @@ FINISHED = 512
     BEGIN,
     STARTED,
     ITERATE,
+    ACCEPT,
     AFTER_STEP,
+    CHOOSE_NEXT,
     PRECONDITIONED_GRADIENT,
     LEARN_SCALE,
     STEEPEST_DESCENT,
@@ -60,10 +62,12 @@ FINISHED = 512
     CG_CONJUGATE,
     CG_PRODUCT,
     CG_STEP,
+    MODEL_GRADIENT,
     NEWTON_STEP,
     NEWTON_TRIAL,
     CHECK_DIRECTION,
     CHECK_TRIAL,
+    NOISE_DIRECTION,
     NOISE_SAMPLE,
     VERDICT,
     VERDICT_CHECKED,
@@ -75,7 +79,7 @@ FINISHED = 512
     SADDLE_START,
     SADDLE_FOUND,
     ESCAPE_TRIAL,
-) = range(30)
+) = range(34)
 
 # Methods and line searches.
 GRADIENT_DESCENT, MOMENTUM, CONJUGATE_GRADIENT, BARZILAI_BORWEIN, LBFGS, TRUST_REGIONS, ATLAS = (
@@ -110,6 +114,7 @@ _CONTROL = {
     "request": int,
     "stage": int,
     "then": int,  # the stage after the subroutine that is running
+    "polishing": bool,  # whether the step is the last of a verdict, which then goes on
     "status": int,
     "nit": int,
     "nfev": int,
@@ -190,6 +195,10 @@ _DESCENT = {
 }
 _NEWTON = {
     "radius": float,
+    "holds_all": bool,  # whether projections keep every active bound, pressed or not
+    "watch": int,  # the steps that the watchdog still allows above its target
+    "watch_target": float,
+    "watch_length": float,
     "cg_radius": float,
     "cg_target": float,
     "cg_limit": int,

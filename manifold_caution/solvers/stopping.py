@@ -11,12 +11,14 @@ A Newton step that fails the test is taken, and the run goes on.
 import numpy as np
 
 from .gradient_check import begin_check
-from .iteration import accept, hand_over, negligible_length, rounding_of_cost, tolerance
+from .iteration import hand_over, negligible_length, rounding_of_cost, tolerance
 from .methods.conjugate_gradients import AT_BOUNDARY, OUT_OF_STEPS, begin_solve
-from .methods.trust_regions import aim, give_up, inner_limit, judge_step
+from .methods.trust_regions import aim, give_up, inner_limit
 from .noise import begin_noise
 from .state import (
+    ACCEPT,
     ITERATE,
+    NEWTON_TRIAL,
     SADDLE_SEARCH,
     VERDICT_CHECKED,
     VERDICT_NOISE,
@@ -86,7 +88,9 @@ def weigh_step(s: State, w: Vectors) -> None:
 
 def weigh_slope(s: State, w: Vectors) -> None:
     aim(s, w)
-    s.within_noise = -s.slope <= SIGNIFICANT * s.slope_noise
+    # The norm alone would not do: noise in stiff directions could hide a soft one's error.
+    quiet = s.norm <= SIGNIFICANT * s.gradient_noise + s.cg_target
+    s.within_noise = quiet and abs(s.slope) <= SIGNIFICANT * s.slope_noise
     try_step(s, 1.0, VERDICT_TRIAL)
 
 
@@ -97,23 +101,21 @@ def _is_negligible(s: State) -> bool:
         longest = max(longest, min(32 * np.sqrt(s.eps), 5e-4) * s.detail)
     # The step proves nothing unless it does to the gradient what the model said. At a kink of the
     # cost, or with a wrong Hessian, it does not.
-    expected = s.norm / 2
+    expected = s.norm / 2 + s.cg_target
     if s.cg_ending == OUT_OF_STEPS and s.cg_memory == 1 and s.cg_steps >= s.cg_limit:
         expected = max(expected, 2 * s.residual)
     works = s.trial_norm <= expected + SIGNIFICANT * s.gradient_noise
     return s.length <= longest and s.cg_ending != AT_BOUNDARY and works
 
 
-def judge_newton(s: State, w: Vectors) -> None:
+def judge_newton(s: State) -> None:
     fall = s.cost - s.trial_cost
     stationary = _is_negligible(s) or (s.within_noise and not fall > rounding_of_cost(s))
     could_meet_tol = s.tol >= 0 and SIGNIFICANT * s.gradient_noise < tolerance(s)
     if stationary and not could_meet_tol:
         improves = s.trial_norm < s.norm / 2 and not (s.monotone and fall < 0)
-        if improves and not s.within_noise and s.nit < s.maxiter:
-            s.kept = 1.0
-            accept(s, w)
-        s.within_noise, s.stage = True, SADDLE_SEARCH
+        s.polishing = improves and not s.within_noise and s.nit < s.maxiter
+        s.within_noise, s.kept, s.stage = True, 1.0, ACCEPT if s.polishing else SADDLE_SEARCH
         return
     progress = s.cost < s.verdict_cost - rounding_of_cost(s) or s.length < 0.9 * s.verdict_length
     s.fruitless = 0 if progress else s.fruitless + 1
@@ -124,5 +126,4 @@ def judge_newton(s: State, w: Vectors) -> None:
         give_up(s)
     else:
         hand_over(s)
-        s.radius = max(s.radius, s.length)
-        judge_step(s, w)
+        s.radius, s.stage = max(s.radius, s.length), NEWTON_TRIAL

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ...atlas import cascade, probe, safeguards
 from ...atlas.settings import check_settings
-from ..iteration import accept, choose_next, gain
-from ..state import CASCADE_TRIAL, EGRAD, D, G, State, Vectors, try_step
+from ..iteration import gain
+from ..state import ACCEPT, CASCADE_TRIAL, CHOOSE_NEXT, EGRAD, D, G, State, Vectors, try_step
 from ..vectors import dot
 
 CURVATURE = 100.0
@@ -25,13 +25,12 @@ def try_cascade(s: State, w: Vectors) -> None:
 def safe_step(s: State, w: Vectors) -> None:
     allowed = np.inf if s.averaging else s.rise_tolerance * abs(s.cost)
     s.accepted = gain(s, w) >= -allowed
+    if s.averaging:  # it is part of the iteration before, whose row it replaces
+        s.nit, s.recorded = s.nit - 1, s.nit - 1
     if s.accepted:
-        accept(s, w)
+        s.stage = ACCEPT
     else:
-        s.nit, s.idle, s.step_length = s.nit + 1, s.idle + 1, 0.0
-        choose_next(s)
-    if s.averaging:  # it is part of the iteration before
-        s.nit, s.recorded = s.nit - 1, s.nit - 2
+        s.nit, s.idle, s.step_length, s.stage = s.nit + 1, s.idle + 1, 0.0, CHOOSE_NEXT
 
 
 class Cascade:

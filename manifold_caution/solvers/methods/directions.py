@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from ..iteration import choose_next
 from ..state import (
     ALPHA,
     ATLAS,
     BARZILAI_BORWEIN,
+    CHOOSE_NEXT,
     CONJUGATE_GRADIENT,
     GRADIENT_DESCENT,
     LBFGS,
@@ -38,18 +38,18 @@ ABB_THRESHOLD, ABB_WINDOW = 0.8, 5
 """The constants of the ABBmin rule (Frassoldati, Zanghirati and Zanni, 2008)."""
 
 
-def learn(s: State, w: Vectors, table: Table) -> None:
+def learn(s: State, w: Vectors) -> None:
     """Take in the step S, and the change Y that it made to the gradient."""
     if s.method in (TRUST_REGIONS, ATLAS, GRADIENT_DESCENT) or s.judging:
-        choose_next(s)
+        s.stage = CHOOSE_NEXT
     elif s.method == MOMENTUM:
         s.pairs += 1
-        choose_next(s)
+        s.stage = CHOOSE_NEXT
     elif s.preconditioned and s.method != CONJUGATE_GRADIENT:
         assign(w, D, 1.0, Y)
         precondition(s, LEARN_SCALE)
     else:
-        learn_scale(s, w, table)
+        s.stage = LEARN_SCALE
 
 
 def learn_scale(s: State, w: Vectors, table: Table) -> None:
@@ -69,7 +69,7 @@ def learn_scale(s: State, w: Vectors, table: Table) -> None:
         else:
             _alternate(s, table)
         s.pairs += 1
-    choose_next(s)
+    s.stage = CHOOSE_NEXT
 
 
 def _alternate(s: State, table: Table) -> None:

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from ..iteration import accept, call_for_verdict, gain, rounding_of_cost
+from ..iteration import call_for_verdict, gain, rounding_of_cost
 from ..state import (
+    ACCEPT,
     NON_MONOTONE,
     RECENT_COSTS,
     SEARCH_TRIAL,
@@ -82,7 +83,7 @@ def judge_trial(s: State, w: Vectors) -> None:
         # A step too short to change either cost or slope is no evidence of progress.
         long_enough = not blind or abs(s.trial_slope - s.slope) >= -10 * C1 * s.slope
     if lower and (long_enough or s.settling):
-        accept(s, w)
+        s.stage = ACCEPT
         return
     if lower and not blind and rise < s.best_rise:
         s.best_t, s.best_rise = s.t, rise

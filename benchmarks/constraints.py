@@ -174,6 +174,7 @@ def main() -> None:
     pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if a.solved and b.solved]
     ratio = statistics.median(a.evaluations / b.evaluations for a, b in pairs)
     print(f"\nOn the {len(pairs)} that both solve, the median ratio of evaluations is {ratio:.2f}.")
+    print(f"{sum(not problem.source.m for problem in problems)} problems have only bounds.")
 
 
 if __name__ == "__main__":

@@ -96,7 +96,7 @@ def _limits(bounds: Any, shape: tuple[int, ...], name: str) -> tuple[np.ndarray,
 
 def _shaped(side: Any, default: float, shape: tuple[int, ...], name: str) -> np.ndarray:
     entries = np.array(side, dtype=object)
-    limit = np.array([default if entry is None else entry for entry in entries.flat], dtype=float)
+    limit: np.ndarray = np.array([default if entry is None else entry for entry in entries.flat], dtype=float)
     limit = limit.reshape(entries.shape)
     trailing = shape[max(len(shape) - limit.ndim, 0) :]
     if limit.ndim <= len(shape) and all(

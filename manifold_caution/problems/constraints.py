@@ -22,6 +22,9 @@ Pullback = Callable[[Tensor], Tensor]
 
 NUDGE = 4
 """How many units in the last place a point is moved by, to see what rounding does."""
+NOISE_SAMPLES = 4
+NOISE_MARGIN = 4
+"""A normal error exceeds 4 times the largest of 4 differences from itself once in about 10⁴."""
 MISMATCH = 1e-2
 """The relative error above which a derivative is wrong. A difference's own is about eps^(1/3)."""
 
@@ -226,7 +229,7 @@ class Constraint:
             [low == high, (low > -np.inf) & (low < high), (high < np.inf) & (low < high)]
         )
         # An infinite limit in some problems of a batch gives them a row that always holds.
-        equal, above, below = kinds.any(axis=tuple(range(1, 1 + len(lanes))))
+        equal, above, below = (kind.any(axis=0) if lanes else kind for kind in kinds)
         if (equal & (above | below)).any() or (kinds[0] != equal).any():
             raise ValueError(
                 f"{self.name} must have its equalities in the same places in every problem."
@@ -326,8 +329,10 @@ class ConstraintSet:
         manifold holds constant, as xᵀx on the sphere, still shows the size of its terms.
         """
         noise = self.eps * values.abs()
-        for shrunk in (torch.ones_like(x), seeded_normal(x, seed=2) > 0):
-            nudged = (x * (1 - NUDGE * self.eps * shrunk)).clamp(self.low, self.high)
+        inward = -NUDGE * self.eps * x.sign() * rounding_scales(self.variables, x)
+        subsets = [seeded_normal(x, seed=20 + i) > 0 for i in range(NOISE_SAMPLES)]
+        for moved in (torch.ones_like(x), *subsets):
+            nudged = (x + inward * moved).clamp(self.low, self.high)
             noise = torch.maximum(noise, (self.values(nudged) - values).abs())
         return noise.nan_to_num(0, 0, 0)
 
@@ -389,6 +394,21 @@ def _linear(matrix: Any, name: str, variables: Variables) -> Linear:
     if not scipy.sparse.issparse(matrix):
         matrix = as_tensor(matrix, f"{name}.A").to(variables.given)
     return Linear(matrix, (*variables.lanes, matrix.shape[0]), variables)
+
+
+def rounding_scales(variables: Variables, x: Tensor) -> Tensor:
+    """Return the size to which each entry's rounding error is proportional.
+
+    That is the entry itself, or the largest of its point where a retraction mixes them all.
+    """
+    scales = []
+    for block, space in zip(variables.blocks, variables.spaces(x), strict=True):
+        mixes = space.has_length_scale and block.manifold.has_ambient_coordinates
+        entries = x[..., block.span].abs().reshape(*variables.lanes, block.points, -1)
+        if mixes and space.kinks() is None:
+            entries = entries.amax(-1, keepdim=True).expand_as(entries)
+        scales.append(entries.flatten(-2))
+    return torch.cat(scales, -1)
 
 
 def random_neighbour(variables: Variables, x: Tensor, share: float, seed: int = 0) -> Tensor:

@@ -242,9 +242,28 @@ def test_a_stationary_start_that_is_no_minimum_is_left(method, x0, manifold, fun
     assert r.fun == pytest.approx(least, abs=1e-7)
 
 
+def test_an_inflection_is_left():
+    rules = [{"type": "eq", "fun": lambda x: x[1] - 1}, {"type": "ineq", "fun": lambda x: x[0] + 1}]
+    assert solve(lambda x: x[0] ** 3, tensor(0, 1), FLAT, rules, None).fun == pytest.approx(-1)
+
+
 def test_negative_curvature_outside_the_feasible_cone_does_not_count():
     r = solve(lambda x: x @ x + 4 * x[0] * x[1], tensor(0, 0), FLAT, NON_NEGATIVE, None)
     assert r.x.abs().max() == 0
+
+
+def test_a_kink_of_the_cost_is_not_taken_for_a_stiff_minimum():
+    w, target = tensor(1, 2, -1, 0.5), tensor(1, 0, 1, 0)
+    rule = {"type": "eq", "fun": lambda x: x.sum() - 2}
+    r = mc.minimize(
+        lambda x: (x - target).square().sum() + 9 * (w @ x).abs(),
+        tensor(3, 1, -2, 0),
+        FLAT,
+        constraints=rule,
+        maxiter=150,
+    )
+    assert r.status != mc.Status.WRONG_GRADIENT
+    assert not r.success or (r.x - target).abs().max() < 1e-6
 
 
 def test_inconsistent_linearizations_are_passed_through():

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...manifolds.linalg import seeded_normal
-from ...problems.constraints import ConstraintSet
+from ...problems.constraints import NUDGE, ConstraintSet
 from ...problems.objective import Lanes, Objective
 from ...problems.point import Point, on_host
 from ..loop import Outcome
@@ -15,7 +15,7 @@ from ..run import Run
 from ..status import Status
 from .lagrangian import Lagrangian
 from .schedule import Round, Schedule
-from .sqp import DISTANCE
+from .tolerance import DISTANCE
 
 ROUNDS = 60
 """Enough for 12 rises of the penalty, and for an error that falls 4 times a round to vanish."""
@@ -45,13 +45,16 @@ class Gauge:
         self.values = rows.values(x)
         noise = rows.noise(x, self.values)
         # Short against the detail, and long against the rounding of a large offset.
-        h = np.maximum(self.detail / 100, rows.eps**0.5 * np.linalg.norm(sizes, axis=-1))
+        size = np.linalg.norm(sizes, axis=-1)
+        h = np.maximum(self.detail / 100, rows.eps**0.5 * size)
         changes = torch.stack(
             [rows.values(self.random_step(h, seed)) - self.values for seed in range(SLOPE_SAMPLES)]
         ).nan_to_num(0, 0, 0)
         typical = changes.double().norm(dim=0).to(x) / SLOPE_SAMPLES**0.5
         slopes = typical * self.column(rows.variables.length**0.5 / h)
-        self.tolerances = torch.maximum(self.column(DISTANCE / 10 * self.detail) * slopes, noise)
+        # A tenth, because the slopes are rough. No round resolves less than the point's rounding.
+        negligible = np.maximum(DISTANCE / 10 * self.detail, NUDGE * rows.eps * size)
+        self.tolerances = torch.maximum(self.column(negligible) * slopes, noise)
         # A row that the manifold holds constant is measured against the size of its terms.
         slopes = torch.where(typical > noise, slopes, noise / rows.eps / self.column(self.reach))
         # A violated row that is flat here is still no further away than the point is large.
@@ -85,8 +88,8 @@ def solve_augmented(
     strength = np.fmax(grad_norm, further)
     strength = np.where(strength > 0, strength, 1)
     violation = gauge.distance(rows.violations(gauge.values))
-    columns = zip(*map(np.ravel, (strength, gauge.reach, violation)), strict=True)
-    schedules = [Schedule(s, reach, v, lagrangian.eps) for s, reach, v in columns]
+    starts = zip(*map(np.ravel, (strength, gauge.reach, violation)), strict=True)
+    schedules = [Schedule(s, reach, v, lagrangian.eps) for s, reach, v in starts]
 
     def each(field: str) -> Lanes:
         return np.reshape([getattr(schedule, field) for schedule in schedules], lanes)[()]
@@ -110,12 +113,16 @@ def solve_augmented(
         after = Gauge(rows, y, gauge.peaks)
         terms = lagrangian.terms(after.values)
         error = after.distance(terms.errors)
+        # A round does not take a negligible step, so a higher penalty would only spoil λ.
+        is_still = thorough & (y == x).all(-1).numpy(force=True)
+        error = np.where(is_still & (error <= DISTANCE * after.detail), 0, error)
         # In the old units, since a row that has run away has grown steeper too.
         violation = gauge.distance(rows.violations(after.values))
-        rounds = zip(schedules, *map(np.ravel, (going, statuses, violation, error)), strict=True)
+        columns = going, statuses, violation, error, gauge.distance(terms.errors)
+        rounds = zip(schedules, *map(np.ravel, columns), strict=True)
         verdicts = [
-            bool(goes) and schedule.accepts(Round(Status(int(status)), v, e, e == 0))
-            for schedule, goes, status, v, e in rounds
+            bool(goes) and schedule.accepts(Round(Status(int(status)), *lengths))
+            for schedule, goes, status, *lengths in rounds
         ]
         kept = np.reshape(verdicts, lanes)[()]
         if kept.any():
@@ -124,8 +131,8 @@ def solve_augmented(
             gauge = after if torch.equal(x, y) else Gauge(rows, x, gauge.peaks)
             cost = lagrangian.shown_cost(x)
     is_feasible = gauge.distance(rows.violations(gauge.values)) == 0
-    unfinished = run.halted or np.where(is_feasible, Status.STALLED, Status.INFEASIBLE)
-    status = np.where(each("status") == Status.RUNNING, unfinished, each("status"))[()]
+    unfinished: Lanes = run.halted or np.where(is_feasible, Status.STALLED, Status.INFEASIBLE)
+    status: Lanes = np.where(each("status") == Status.RUNNING, unfinished, each("status"))[()]
     return Outcome(x, cost, grad_norm, status), lagrangian.multipliers
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...manifolds import TangentSpace
 from ...manifolds.linalg import real_view
 from ...problems.bounds import is_box
-from ...problems.constraints import NUDGE, ConstraintSet
+from ...problems.constraints import NOISE_MARGIN, NUDGE, ConstraintSet, rounding_scales
 from ...problems.objective import Objective
 from ...problems.point import Point, on_host
 from ...problems.variables import Block
@@ -94,7 +94,8 @@ class Model:
 
     def __init__(self, sample: Sample) -> None:
         self.sample, self.problem, self.x = sample, sample.problem, sample.x
-        problem, x = self.problem, on_host(sample.x)
+        problem = self.problem
+        rounding = on_host(rounding_scales(problem.variables, self.x))
         self.point = Point(problem.variables, self.x)
         frames = [
             _frame(block, space, problem.is_free[block.span])
@@ -113,7 +114,7 @@ class Model:
         self.jacobian = np.r_[rows @ self.directions, bounds]
         self.is_finite = bool(np.isfinite(self.gradient).all() and np.isfinite(self.jacobian).all())
         # Rounding x alone moves a row by eps·|∇c|ᵀ|x|. A differenced ∇c lacks its normal part.
-        noise = NUDGE * problem.eps * (abs(rows) @ abs(x))
+        noise = NUDGE * problem.eps * (abs(rows) @ rounding)
         if problem.constraints.is_differenced:
             values = torch.from_numpy(sample.values[~problem.is_bound]).to(self.x)
             noise = np.maximum(noise, on_host(problem.constraints.noise(self.x, values)))
@@ -121,9 +122,9 @@ class Model:
         self.units = np.linalg.norm(self.jacobian, axis=1)
         amplified = problem.eps ** (-1 / 3) if problem.constraints.is_differenced else 1
         self.gradient_noise = amplified * len(self.scales) ** 0.5 * self.noise
-        self.units[self.units <= self.gradient_noise] = 0
+        self.units[self.units <= NOISE_MARGIN * self.gradient_noise] = 0
         self.jacobian[self.units == 0] = 0
-        self._terms = float(abs(self.egrad) @ abs(x))
+        self._terms = float(abs(self.egrad) @ rounding)
 
     @property
     def cost_noise(self) -> float:
@@ -145,9 +146,9 @@ class Model:
         """Return the point that a step reaches. An entry that reaches a bound is exactly on it."""
         problem, change = self.problem, self.basis @ (self.scales * step)
         y = self.point.each("retract", torch.from_numpy(change).to(self.x))
-        rounding = NUDGE * problem.variables.eps * (abs(on_host(self.x)) + abs(change))
+        slack = NUDGE * problem.variables.eps * (abs(on_host(self.x)) + abs(change))
         for limit in (problem.constraints.low, problem.constraints.high):
-            lands = (abs(on_host(y - limit)) <= rounding) & (change != 0)
+            lands = (abs(on_host(y - limit)) <= slack) & (change != 0)
             y = torch.where(torch.from_numpy(lands).to(y.device), limit, y)
         return y
 

@@ -29,8 +29,13 @@ class Round(NamedTuple):
     violation: float
     error: float
     """The violation, or more where a row that is not active still has a multiplier."""
-    is_feasible: bool
-    """Whether every error is negligible, or within its noise."""
+    comparable_error: float
+    """The same in the units of the last round's error, since the rows' slopes have changed."""
+
+    @property
+    def is_feasible(self) -> bool:
+        """Whether every error is negligible, or within its noise."""
+        return self.error == 0
 
 
 class Schedule:
@@ -51,6 +56,7 @@ class Schedule:
         self.is_thorough = False
         """Whether the next round is solved in full, with the final checks."""
         self._violation, self._error = violation, math.inf
+        self._has_stalled = False
 
     @property
     def goal(self) -> float:
@@ -70,15 +76,14 @@ class Schedule:
             self.status = ended.status
         elif ended.is_feasible and self.is_thorough:
             # A stalled round has still moved the multipliers, so it is given one more.
-            if ended.status == Status.CONVERGED or self._error == 0:
+            if ended.status == Status.CONVERGED or self._has_stalled:
                 self.status = ended.status
-        elif not ended.is_feasible and ended.error > CONTRACTION * self._error:
+            self._has_stalled = True
+        elif not ended.is_feasible and ended.comparable_error > CONTRACTION * self._error:
             self._stiffen(Status.INFEASIBLE)
         is_close = ended.error <= self.eps**0.5 * self.reach
-        was_final = ended.is_feasible and self.is_thorough
-        self.is_thorough = ended.is_feasible or is_close or ended.error > STAGNATION * self._error
-        self._violation = ended.violation
-        self._error = 0.0 if was_final else ended.error or math.ulp(0)
+        self.is_thorough = is_close or ended.comparable_error > STAGNATION * self._error
+        self._violation, self._error = ended.violation, ended.error
         return True
 
     def _goes_on(self, ended: Round) -> bool:

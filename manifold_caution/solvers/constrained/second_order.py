@@ -6,15 +6,16 @@ import numpy as np
 import torch
 
 from ...manifolds.linalg import seeded_normal
-from ...problems.constraints import MISMATCH, NUDGE, random_neighbour
+from ...problems.constraints import MISMATCH, NOISE_MARGIN, NOISE_SAMPLES, NUDGE, random_neighbour
 from ...problems.point import on_host
 from .bfgs import definite
 from .model import Array, Model, Sample
 from .subproblem import EPS, Face
 
-NOISE_SAMPLES = 4
-NOISE_MARGIN = 4
-"""A normal error exceeds 4 times the largest of 4 differences from itself once in about 10⁴."""
+STRETCH = 16
+"""A step this much longer finds the same curvature, or at a kink this much less."""
+KINK_MARGIN = 1e3
+"""A jump must be this many times the rounding of the gradient, which sums of many terms reach."""
 MOST_FACES = 256
 """Whether a matrix is positive on a cone is NP-hard. This covers all the faces of 8 rows."""
 
@@ -35,21 +36,43 @@ class Curvature:
         steps = _inward(model, problem.gradient_eps**0.5 * lengths)
         pinned = (model.jacobian[held & problem.is_bound] != 0).any(0)
         axes = np.flatnonzero(~pinned) if self.face.null_space.size else np.arange(0)
-        gradient = model.lagrangian_gradient(multipliers)
+        self._multipliers = multipliers
         for axis in axes:
-            for step in (steps[axis], -steps[axis]):  # the first may leave the cost's domain
-                there = Model(Sample(problem, model.retract(step * np.eye(count)[axis])))
-                if there.is_finite:
-                    change = model.carried_gradient(there, multipliers) - gradient
-                    self.hessian[axes, axis] = change[axes] / step
-                    break
+            self.hessian[axes, axis] = self._column(int(axis), steps[axis])[axes]
         terms = abs(model.gradient) + abs(multipliers) @ abs(model.jacobian)
         self.gradient_rounding = NUDGE * problem.eps * terms + model.difference_error * model.scales
         self._rounding = problem.gradient_eps * terms / abs(steps)
         self.noise = float(
             np.linalg.norm(self.hessian - self.hessian.T) + np.linalg.norm(self._rounding[axes])
         )
+        stiffness, again = self._remeasure(steps)
+        self.has_kink = again < stiffness / STRETCH**0.5
+        """Whether the gradient jumps nearby, so that a short Newton step proves nothing."""
+        # A one-sided difference sees an inflection as a curvature of the order of its step.
+        self.truncation = abs(again - stiffness) + STRETCH * problem.gradient_eps**0.5 * stiffness
         self.hessian = (self.hessian + self.hessian.T) / 2
+
+    def _column(self, axis: int, length: float) -> Array:
+        model, unit = self.model, np.arange(len(self.hessian)) == axis
+        for step in (length, -length):  # the first may leave the cost's domain
+            there = Model(Sample(model.problem, model.retract(step * unit)))
+            if there.is_finite:
+                gradient = model.carried_gradient(there, self._multipliers)
+                return (gradient - model.lagrangian_gradient(self._multipliers)) / step
+        return np.zeros(len(unit))
+
+    def _remeasure(self, steps: Array) -> tuple[float, float]:
+        """Return the stiffest axis's curvature over its step and over a longer one, or zeros."""
+        z = self.face.null_space
+        if not z.size:
+            return 0.0, 0.0
+        stiffness = np.linalg.norm(z.T @ self.hessian, axis=0)
+        axis = int(np.argmax(stiffness * abs(steps)))
+        rounding = np.linalg.norm(self.gradient_rounding + self._rounding * abs(steps))
+        if stiffness[axis] * abs(steps[axis]) <= KINK_MARGIN * rounding:
+            return 0.0, 0.0
+        longer = _inward(self.model, STRETCH * abs(steps))[axis]
+        return float(stiffness[axis]), float(np.linalg.norm(self._column(axis, longer) @ z))
 
     def convexified(self, estimate: Array) -> Array:
         """Return a positive definite matrix that has the measured curvature on the held face."""
@@ -73,7 +96,7 @@ class Curvature:
         Args:
             touching: The inequalities that are active, though their multipliers are zero.
         """
-        model, pending, seen = self.model, [self.held], set()
+        model, pending, seen = self.model, [self.held], set[bytes]()
         while pending and len(seen) < MOST_FACES:
             held = pending.pop()
             if held.tobytes() in seen:
@@ -83,13 +106,13 @@ class Curvature:
             if not z.size:
                 continue
             values, vectors = np.linalg.eigh(z.T @ self.hessian @ z)
-            if values[0] > self.noise:
+            if values[0] > self.noise + self.truncation:
                 continue
             is_negative = values[0] < -self.noise
             if is_negative:
                 least = z @ vectors[:, 0]
             else:  # a mixture of all the flat directions, along which a higher term may descend
-                flat = vectors[:, values <= self.noise]
+                flat = vectors[:, values <= self.noise + self.truncation]
                 mixture = flat @ on_host(seeded_normal(torch.empty(flat.shape[1]), seed=3))
                 least = z @ mixture / np.linalg.norm(mixture)
             margin = model.problem.gradient_eps**0.5 * model.units
@@ -135,16 +158,17 @@ def has_wrong_derivatives(model: Model) -> bool:
         change = np.r_[sample.cost - here.cost, sample.values - here.values]
         there = Model(sample)
         chord = on_host(sample.x - model.x)
-        predicted, size = 0.0, 0.0
+        predictions, size = [], 0.0
         for end in (model, there):
             step = np.linalg.lstsq(end.directions, chord)[0]
             slopes = np.r_[end.gradient[None], end.jacobian]
-            predicted += slopes @ step / 2
+            predictions.append(slopes @ step)
             size += np.linalg.norm(slopes, axis=1) * np.linalg.norm(step) / 2
-        error = change - predicted
+        # Across a kink, the change is still between what the two ends predict.
+        error, spread = change - np.mean(predictions, 0), np.ptp(predictions, 0)
         noise = NOISE_MARGIN * np.r_[model.cost_noise, model.noise + problem.eps * abs(here.values)]
         # A value that does not move at all has been rounded against a large constant.
-        wrong = wrong & (change != 0) & (abs(error) > MISMATCH * size + noise)
+        wrong = wrong & (change != 0) & (abs(error) > MISMATCH * size + spread + noise)
         errors.append(error / share)
         wrong = wrong & (abs(errors[-1] - errors[0]) < abs(errors[0]) / 2)
         if not wrong.any():

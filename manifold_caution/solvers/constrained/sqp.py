@@ -9,20 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...problems.constraints import NUDGE, ConstraintSet
+from ...problems.constraints import NOISE_MARGIN, ConstraintSet
 from ...problems.objective import Objective
-from ...problems.point import on_host
 from ..loop import Outcome
 from ..run import Run
 from ..status import Status
 from . import subproblem
 from .bfgs import DampedBFGS
 from .model import Array, Model, Problem, Sample
-from .second_order import NOISE_MARGIN, Curvature, has_wrong_derivatives, rounding_neighbours
+from .second_order import Curvature, has_wrong_derivatives, rounding_neighbours
 from .subproblem import Step
+from .tolerance import Tolerance
 
-DISTANCE = 1e-8
-"""A step is negligible below this share of the variables' size: the documented accuracy."""
 ARMIJO = 1e-4
 """The share of the predicted decrease that a step must achieve (Nocedal and Wright, 3.1)."""
 SHORTEST_CUT, LONGEST_CUT = 0.1, 0.5
@@ -51,7 +49,7 @@ class SQP:
         self.here = Model(sample)
         self.bfgs = DampedBFGS.guess(self.here.gradient)
         self.multipliers, self.weights = np.zeros((2, len(sample.values)))
-        self._peaks = np.zeros(len(objective.variables.blocks))
+        self.tolerance = Tolerance(self.here)
         self._measured_noise = 0.0
         self._idle_steps = self._failed_tests = 0
 
@@ -67,7 +65,7 @@ class SQP:
         return self._outcome(status), multipliers.to(self.here.x)
 
     def is_feasible(self) -> bool:
-        return self._holds(self.here.sample.values)
+        return self.tolerance.holds(self.here.sample.values)
 
     def _iterate(self) -> Status:
         horizon = max(self.here.scales.max(initial=1), 1) / self.problem.eps**2
@@ -117,7 +115,11 @@ class SQP:
         reach = np.maximum(here.units, self.problem.violations(here.sample.values))
         prices = np.where(reach > 0, price / reach, 0)
         found = subproblem.solve_elastic(here, self.bfgs.matrix, here.sample.values, prices)
-        if found is None or self._is_negligible(found.step) or self._idle_steps >= PATIENCE:
+        if (
+            found is None
+            or self.tolerance.is_negligible(found.step)
+            or self._idle_steps >= PATIENCE
+        ):
             return Status.INFEASIBLE
         self.weights = np.maximum(prices, abs(found.multipliers))
         self.multipliers = found.multipliers
@@ -165,7 +167,7 @@ class SQP:
                     continue
             cut = -slope * t / (2 * (rise - slope * t)) if np.isfinite(rise) else LONGEST_CUT
             t *= min(cut, LONGEST_CUT) if cut > SHORTEST_CUT else SHORTEST_CUT
-            if self._is_negligible(t * step) or (
+            if self.tolerance.is_negligible(t * step) or (
                 is_allowed and -slope * t < noise and t < SHORTEST_CUT
             ):
                 return False
@@ -192,7 +194,7 @@ class SQP:
             self.bfgs.update(transport, step, there.lagrangian_gradient(self.multipliers) - before)
         else:
             self.bfgs = DampedBFGS.guess(there.gradient)
-        self.here = there
+        self.here, self.tolerance = there, Tolerance(there, self.tolerance)
         length = float(np.linalg.norm(here.scales * step))
         self.run.advance(there.x, sample.cost, there.grad_norm(self.multipliers), length, np.True_)
         return True
@@ -206,7 +208,7 @@ class SQP:
 
     def _test(self, estimate: Step) -> Status:
         """Try to do better with the measured Hessian. Failing to do so is success."""
-        here, lengths = self.here, self._lengths()
+        here, lengths = self.here, self.tolerance.lengths
         self._idle_steps = 0
         self._failed_tests += 1
         if self._failed_tests > PATIENCE:
@@ -224,6 +226,8 @@ class SQP:
             if self._is_spent():
                 return Status.MAX_ITERATIONS
             return Status.RUNNING if self._search(newton) else Status.STALLED
+        if curvature.has_kink:
+            return Status.STALLED
         self.weights = WEIGHT_MARGIN * abs(newton.multipliers)
         if (escape := self._escape(curvature)) is not None:
             if self._is_spent():
@@ -241,7 +245,7 @@ class SQP:
         forces = found.multipliers * here.units
         stiffness = np.einsum("ij,jk,ik->i", here.jacobian, self.bfgs.matrix, here.jacobian)
         # A force that a negligible step would cancel, or that rounding could make, holds nothing.
-        yielding = stiffness / here.units**2 * np.linalg.norm(self._tolerances())
+        yielding = stiffness / here.units**2 * np.linalg.norm(self.tolerance.steps)
         rounding = self.problem.gradient_eps**0.5 * np.linalg.norm(here.gradient)
         strongest = np.linalg.norm(here.gradient) / 2
         return self.problem.is_equality | (forces > np.minimum(yielding + rounding, strongest))
@@ -257,14 +261,10 @@ class SQP:
         spread = abs(np.array([there.sample.values for there in neighbours]) - here.sample.values)
         spread = np.nan_to_num(spread.max(0)) * ~self.problem.is_bound
         here.noise = np.maximum(here.noise, spread)
-        violated = self.problem.violations(here.sample.values) > here.noise
-        if not self.is_feasible() and violated.any():
-            return False
-        face = curvature.face
-        if not self._holds(np.where(face.held, -abs(here.sample.values), 0)):
-            return False
-        z = face.null_space
-        if (curvature.held & ~self._held(newton)).any():
+        values, z = here.sample.values, curvature.face.null_space
+        is_on_face = self.tolerance.holds(np.where(curvature.held, -abs(values), values))
+        is_slack = (newton.multipliers != 0) & (values > self.tolerance.allowances)
+        if not is_on_face or is_slack.any() or (curvature.held & ~self._held(newton)).any():
             return False
         stiffness, axes = np.linalg.eigh(z.T @ self.bfgs.matrix @ z)
         axes = z @ axes
@@ -276,12 +276,12 @@ class SQP:
         excess = np.where(abs(slopes) > noise, slopes, 0)
         if self.run.tol is not None:
             return bool(np.linalg.norm(axes @ excess / here.scales) <= self.run.tol)
-        return self._is_negligible(axes @ (excess / stiffness))
+        return self.tolerance.is_negligible(axes @ (excess / stiffness))
 
     def _escape(self, curvature: Curvature) -> tuple[Sample, Array] | None:
         """Look along each doubtful direction for a feasible point that is measurably better."""
         here = self.here
-        touching = here.sample.values <= here.noise + abs(here.jacobian) @ self._tolerances()
+        touching = here.sample.values <= self.tolerance.allowances
         merit, noise = self._merit(here.sample), NOISE_MARGIN * self._merit_noise()
         for direction, bending in curvature.doubtful_directions(touching & ~curvature.held):
             t = 1 / 4
@@ -292,7 +292,7 @@ class SQP:
                 t /= 4
                 # A flat direction has no length of its own, and is given two tries.
                 is_hidden = -bending * t * t / 2 <= noise if bending else t < 1 / 16
-                if is_hidden or self._is_negligible(t * direction):
+                if is_hidden or self.tolerance.is_negligible(t * direction):
                     break
         return None
 
@@ -304,7 +304,7 @@ class SQP:
             values = sample.values
             if np.isnan(values).any():
                 return None
-            if self._holds(np.where(held, -abs(values), values)):
+            if self.tolerance.holds(np.where(held, -abs(values), values)):
                 return sample, step
             held = held | (values < 0)
             step = step + subproblem.Face(here, held).restoration(values)
@@ -315,49 +315,22 @@ class SQP:
     def _finish(self, newton: Step) -> None:
         """Take the last step, which doubles the digits and puts the active bounds in place."""
         here = self.here
-        if self._is_spent() or not self._is_negligible(newton.step):
+        if self._is_spent() or not self.tolerance.is_negligible(newton.step):
             return
         sample = Sample(self.problem, here.retract(newton.step))
         if torch.equal(sample.x, here.x):
             return
         is_better = self._merit(sample) <= self._merit(here.sample) + self._merit_noise()
-        if is_better and self._holds(sample.values):
+        if is_better and self.tolerance.holds(sample.values):
             self._move(sample, newton.step)
-
-    # Tolerances.
-
-    def _lengths(self) -> Array:
-        """Return the size of each axis's variable, in the model's units.
-
-        A flat variable's units are unknown. It is taken to matter on a length of 1, or on the
-        largest norm that it has had if that is less.
-        """
-        here, x = self.here, abs(on_host(self.here.x))
-        lengths = np.empty(len(x))
-        for index, block in enumerate(self.problem.variables.blocks):
-            self._peaks[index] = max(self._peaks[index], float(np.linalg.norm(x[block.span])))
-            lengths[block.span] = np.maximum(x[block.span], min(self._peaks[index], 1) or 1)
-        return np.where(here.is_flat, lengths @ abs(here.basis) / here.scales, 1)
-
-    def _tolerances(self) -> Array:
-        """Return a negligible step along each axis. A large offset excuses only its rounding."""
-        lengths = self._lengths()
-        detail = np.where(self.here.is_flat, np.minimum(lengths, 1 / self.here.scales), 1)
-        return np.maximum(DISTANCE * detail, NUDGE * self.problem.eps * lengths)
-
-    def _is_negligible(self, step: Array) -> bool:
-        return bool((abs(step) <= self._tolerances()).all())
-
-    def _holds(self, values: Array) -> bool:
-        """Return whether a negligible step could mend each row's violation."""
-        allowance = self.here.noise + abs(self.here.jacobian) @ self._tolerances()
-        return bool((self.problem.violations(values) <= allowance).all())
 
     def _is_small(self, found: Step) -> bool:
         if self.run.tol is None:
-            return self._is_negligible(found.step)
+            return self.tolerance.is_negligible(found.step)
         values = self.here.sample.values
-        is_complementary = self._holds(np.where(found.multipliers != 0, -abs(values), values))
+        is_complementary = self.tolerance.holds(
+            np.where(found.multipliers != 0, -abs(values), values)
+        )
         return is_complementary and self.here.grad_norm(found.multipliers) <= self.run.tol
 
     def _is_near(self) -> bool:

@@ -57,13 +57,19 @@ def hermitian_function(
     return sym(_differentiable(linearize, sym(a)))
 
 
-def singular_function(a: Tensor, function: ScalarFunction, proper: bool = False) -> Tensor:
+def singular_function(
+    a: Tensor,
+    function: ScalarFunction,
+    proper: bool = False,
+    scale: Callable[[Tensor], Tensor] = lambda s: s[..., :1],
+) -> Tensor:
     """Apply `function` to the singular values of `a`.
 
     With `proper`, the square `a` is factored into rotations, and its last value may be negative.
+    `scale` is as for `hermitian_function`, and is the largest singular value by default.
     """
     if is_wide(a):
-        return singular_function(a.mT, function).mT
+        return singular_function(a.mT, function, scale=scale).mT
 
     def linearize(a: Tensor) -> Linearization:
         u, s, vh = svd(a)
@@ -72,7 +78,7 @@ def singular_function(a: Tensor, function: ScalarFunction, proper: bool = False)
             signs = torch.cat([torch.ones_like(s[..., 1:]), last], -1)
             u, s = u * signs.unsqueeze(-2), s * signs
         images, slopes = function(s)
-        scales = s[..., :1].expand_as(s)
+        scales = scale(s).expand_as(s)
 
         def derivative(e: Tensor) -> Tensor:
             across = e @ vh.mH
@@ -82,9 +88,8 @@ def singular_function(a: Tensor, function: ScalarFunction, proper: bool = False)
             tilt = _quotient(images, s, slopes).unsqueeze(-2)
             return (u @ (stretch * sym(core) + turn * skew(core)) + (across - u @ core) * tilt) @ vh
 
-        return Linearization(
-            u * images.unsqueeze(-2) @ vh, derivative, derivative, s[..., :1, None]
-        )
+        value = u * images.unsqueeze(-2) @ vh
+        return Linearization(value, derivative, derivative, scales.amin(-1)[..., None, None])
 
     return _differentiable(linearize, a)
 
@@ -186,7 +191,9 @@ def _divided_differences(values: Tensor, images: Tensor, slopes: Tensor, scales:
 def _differentiable(linearize: Callable[[Tensor], Linearization], a: Tensor) -> Tensor:
     """Return the function's value, plus terms that are zero and carry its first two derivatives."""
     local = linearize(a.detach())
-    if not a.requires_grad and forward_ad.unpack_dual(a).tangent is None:
+    # Inside nested transforms, a tensor shows only whether the innermost one follows it.
+    transformed = torch.func.debug_unwrap(a, recurse=False) is not a
+    if not (a.requires_grad or transformed or forward_ad.unpack_dual(a).tangent is not None):
         return local.value
     return local.value + local.derivative(a - a.detach()) + _SecondOrder.apply(a, linearize)
 
@@ -207,24 +214,40 @@ class _SecondOrder(torch.autograd.Function):
         ctx.linearize = inputs[1]
 
     @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, None]:
-        if not torch.is_grad_enabled():
-            return None, None
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor, None]:
+        # Even with autograd off, forward mode may be differentiating this gradient.
         return _SecondOrderGradient.apply(ctx.saved_tensors[0], g.detach(), ctx.linearize), None
 
     @staticmethod
     def jvp(ctx: Any, e: Tensor, _: None) -> Tensor:
-        return torch.zeros_like(e)
+        return _SecondOrderSlope.apply(ctx.saved_tensors[0], e.detach(), ctx.linearize)
+
+
+def _change(
+    linearize: Callable[[Tensor], Linearization],
+    a: Tensor,
+    e: Tensor,
+    measure: Callable[[Linearization], Tensor],
+) -> Tensor:
+    """Return the rate at which an exact first derivative changes along `e`, by differences."""
+    margin = linearize(a).margin
+    margin = torch.where(margin > 0, margin, 1)
+    rounding = torch.finfo(a.dtype).eps * torch.maximum(largest(a, 2), margin)
+    # This step balances the rounding error ε‖a‖ / h against the truncation (h / margin)².
+    h = margin * (rounding / margin) ** (1 / 3)
+    speed = nonzero(largest(e, 2))
+    ahead, behind = (measure(linearize(a + e / speed * t)) for t in (h, -h))
+    return (ahead - behind) * (speed / (2 * h))
 
 
 class _SecondOrderGradient(torch.autograd.Function):
-    """That term's gradient, whose derivative is a central difference of exact first derivatives."""
+    """That term's gradient, which is zero and has a derivative."""
 
     generate_vmap_rule = True
 
     @staticmethod
     def forward(a: Tensor, g: Tensor, linearize: Callable) -> Tensor:
-        return torch.zeros_like(a)
+        return torch.zeros_like(a + g)  # under vmap, either may have the batch axis
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
@@ -235,15 +258,22 @@ class _SecondOrderGradient(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, e: Tensor, *_: Any) -> Tensor:
         a, g = (saved.detach() for saved in ctx.saved_tensors)
-        margin = ctx.linearize(a).margin
-        margin = torch.where(margin > 0, margin, 1)
-        rounding = torch.finfo(a.dtype).eps * torch.maximum(largest(a, 2), margin)
-        # This step balances the rounding error ε‖a‖ / h against the truncation (h / margin)².
-        h = margin * (rounding / margin) ** (1 / 3)
-        speed = nonzero(largest(e, 2))
-        ahead, behind = (ctx.linearize(a + e / speed * t).adjoint(g) for t in (h, -h))
-        return (ahead - behind) * (speed / (2 * h))
+        return _change(ctx.linearize, a, e, lambda local: local.adjoint(g))
 
     @staticmethod
     def backward(ctx: Any, e: Tensor) -> tuple[Tensor, None, None]:
         return _SecondOrderGradient.jvp(ctx, e), None, None  # a second derivative is symmetric
+
+
+class _SecondOrderSlope(_SecondOrderGradient):
+    """The same for forward mode: that term's slope along a direction."""
+
+    @staticmethod
+    def jvp(ctx: Any, e: Tensor, *_: Any) -> Tensor:
+        a, direction = (saved.detach() for saved in ctx.saved_tensors)
+        return _change(ctx.linearize, a, e, lambda local: local.derivative(direction))
+
+    @staticmethod
+    def backward(ctx: Any, e: Tensor) -> tuple[Tensor, None, None]:
+        a, direction = (saved.detach() for saved in ctx.saved_tensors)
+        return _change(ctx.linearize, a, direction, lambda local: local.adjoint(e)), None, None

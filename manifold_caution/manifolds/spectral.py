@@ -33,7 +33,10 @@ def _nearest(y: Tensor, radius: Tensor | float) -> Tensor:
         at_bound[..., 0] = True
         return torch.where(at_bound, 1 + 0 * s, s), (~at_bound).to(s)
 
-    return singular_function(y / radius, clipped) * radius
+    def scale(s: Tensor) -> Tensor:
+        return torch.maximum(s, s[..., :1].clamp_max(1))
+
+    return singular_function(y / radius, clipped, scale=scale) * radius
 
 
 class SpectralSphereSpace(SpectralCone):

@@ -59,7 +59,8 @@ class SpectralBall(ConvexSet):
     def projx(self, x: Tensor) -> Tensor:
         # Rebuilt from its SVD, a matrix inside would get rounding noise where it has zeros.
         inside = self.defect(x.detach().nan_to_num(0, 0, 0)) == 0
-        return torch.where(inside, x, singular_function(x, self._clipped))
+        clipped = singular_function(x, self._clipped, scale=lambda s: s.clamp_min(self.radius))
+        return torch.where(inside, x, clipped)
 
     def _clipped(self, s: Tensor) -> tuple[Tensor, Tensor]:
         return s.clamp_max(self.radius), (s <= self.radius).to(s)

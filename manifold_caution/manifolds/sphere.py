@@ -111,8 +111,12 @@ class Sphere(Manifold):
 
     @widened
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
-        angle = length(u, self.ndim) / self._radius(x)
-        y = angle.cos() * x + torch.sinc(angle / math.pi) * u
+        square = dot(u, u, self.ndim) / self._radius(x) ** 2
+        short = square < torch.finfo(square.dtype).eps ** 0.5
+        # The length has no second derivative at zero, where the series take over.
+        angle = length(torch.where(short, 1, u), self.ndim) / self._radius(x)
+        cosine = torch.where(short, 1 - square / 2, angle.cos())
+        y = cosine * x + torch.where(short, 1 - square / 6, angle.sin() / angle) * u
         # Normalising stops rounding errors from adding up over many steps.
         return unit(y, self.ndim) * self._radius(x)
 

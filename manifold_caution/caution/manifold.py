@@ -60,7 +60,7 @@ class CautiousManifold(Plugged):
         manifold, x = self.bind(x, "x")
         with torch.autocast(x.device.type, enabled=False):
             space, direction = manifold._direction(x, update, grad)
-            return manifold.unpack(space.retract(direction * -lr).to(x.dtype))
+            return manifold.unpack(manifold.rounded(space.retract(direction * -lr), x.dtype))
 
     def _direction(self, x: Tensor, update: Any, grad: Any) -> tuple[TangentSpace, Tensor]:
         self.check(x, "x", "Move it there with manifold.projx(x).")

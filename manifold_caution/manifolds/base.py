@@ -45,6 +45,8 @@ class Manifold(geoopt.Manifold):
     ndim = 1
     reversible = False
     allows_complex = True
+    is_entrywise = False
+    """Whether each entry has a set of its own, so that a weight is seen in its own shape."""
     takes_tuples = False
     """Whether one point is a tuple of tensors."""
     invariance = ""
@@ -59,9 +61,10 @@ class Manifold(geoopt.Manifold):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if "_space" in vars(cls) or "at" in vars(cls):
-            return
-        if any(name in vars(cls) for name in cls._in_closed_form):
+        # The class that chose the space. A method may also come from a mixin, or from in between.
+        chooser = next(kind for kind in cls.__mro__ if vars(kind).keys() & {"_space", "at"})
+        assumed = {name: getattr(chooser, name, getattr(cls, name)) for name in cls._in_closed_form}
+        if any(getattr(cls, name) is not method for name, method in assumed.items()):
             if cls.to_frame is not Manifold.to_frame:
                 cls._space = FramedSpace
             else:
@@ -175,7 +178,14 @@ class Manifold(geoopt.Manifold):
         if dtype.is_complex and not self.allows_complex:
             raise TypeError(f"{self!r} is real, and has no points of the dtype {dtype}.")
         points = self._sample(shape, working_dtype(dtype), device)
-        return geoopt.ManifoldTensor(points.to(dtype).contiguous(), manifold=self)
+        return geoopt.ManifoldTensor(self.rounded(points, dtype).contiguous(), manifold=self)
+
+    def rounded(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return the point `x` in a lower precision.
+
+        A manifold whose metric ends at an edge must keep rounding from taking a point over it.
+        """
+        return x.to(dtype)
 
     def _sample(self, shape: tuple[int, ...], dtype: torch.dtype, device: Any) -> Tensor:
         return self.projx(torch.randn(shape, dtype=dtype, device=device))

@@ -47,12 +47,14 @@ class Box(ConvexSet):
     """Real tensors with low ≤ x ≤ high in every entry. An entry at its bound is exactly there.
 
     Args:
-        low: A number, or an array that broadcasts to the point's shape. None or −inf for no bound.
+        low: A number, or an array that broadcasts to the shape of the point or the weight. None
+            or −inf for no bound.
         high: The same for the upper bound.
     """
 
     ndim = 0
     allows_complex = False
+    is_entrywise = True
     defect_name = "relative distance past a bound"
 
     _space = BoxSpace

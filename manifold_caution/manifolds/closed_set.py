@@ -9,8 +9,8 @@ retraction goes to the nearest point, which puts an entry exactly on the bound t
 import torch
 from torch import Tensor
 
-from .base import Manifold, PointMap
-from .linalg import length, widened
+from .base import Manifold
+from .linalg import dot, length, widened
 from .space import EmbeddedSpace
 
 
@@ -75,5 +75,5 @@ class ConvexSet(ClosedSet):
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         return self._per_point(length(y - x, self.ndim), keepdim)
 
-    def retractions(self) -> dict[str, PointMap]:
-        return {"nearest": self.retr}
+    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        return self._per_point(dot(y - x, y - x, self.ndim), keepdim)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .base import KernelForm, Manifold, PointMap, parse_ndim, takes_no_size
-from .linalg import length
+from .linalg import dot, length
 from .space import EmbeddedSpace
 
 
@@ -55,6 +55,9 @@ class Euclidean(Manifold):
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         return self._per_point(length(y - x, self.ndim), keepdim)
+
+    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        return self._per_point(dot(y - x, y - x, self.ndim), keepdim)
 
     def kernel_form(self, retraction: str | None = None) -> KernelForm | None:
         return KernelForm("flat") if type(self) is Euclidean else None

@@ -134,8 +134,9 @@ class FixedRank(Manifold):
     the m × n matrix. This manifold is for `minimize`: a weight is one tensor, and cannot be on it.
 
     The metric is Mishra and Sepulchre's, tr(RᴴR·UᴴU) + tr(LᴴL·VᴴV) for the vector (U, V), under
-    which convergence does not depend on the spread of the singular values. The retraction, "add",
-    adds to each factor.
+    which convergence near the answer does not depend on the spread of the singular values. From
+    far away it does, and it helps to grow the rank one at a time. The retraction, "add", adds to
+    each factor.
     """
 
     ndim = 2

@@ -51,7 +51,16 @@ class GeneralizedStiefelSpace(MetricSpace):
     def householder_frame(self) -> HouseholderFrame:
         return self._image.householder_frame
 
+    @property
+    def _is_overridden(self) -> bool:
+        """Whether the retraction is a subclass's own."""
+        return self.retraction is None and type(self.manifold).retr is not GeneralizedStiefel.retr
+
     def retract(self, v: Tensor) -> Tensor:
+        return super().retract(v) if self._is_overridden else self.retract_image(v)
+
+    def retract_image(self, v: Tensor) -> Tensor:
+        """Retract as Stiefel does at CX."""
         return self.vector(self._image.retract(v))
 
     def velocity(self, v: Tensor, there: TangentSpace) -> Tensor:
@@ -81,7 +90,6 @@ class GeneralizedStiefel(Manifold):
     defect_name = "max |XᵀBX − I|"
 
     _space = GeneralizedStiefelSpace
-    _in_closed_form = (*Manifold._in_closed_form, "retr")
 
     def __init__(self, b: Any) -> None:
         super().__init__()
@@ -105,13 +113,13 @@ class GeneralizedStiefel(Manifold):
 
     @widened
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
-        space = self._at(x)
+        space = GeneralizedStiefelSpace(self, x)  # a subclass's space may call this method
         return space.vector(space.project(space.coordinates(u)))
 
     @widened
     def _retract(self, x: Tensor, u: Tensor, *, name: str | None = None) -> Tensor:
-        space = self.at(x, name)
-        return space.retract(space.coordinates(u))
+        space = GeneralizedStiefelSpace(self, x, name)
+        return space.retract_image(space.coordinates(u))
 
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         return self._retract(x, u)

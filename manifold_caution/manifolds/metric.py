@@ -49,8 +49,13 @@ class GeodesicSpace(MetricSpace):
     def restrict(self, c: Tensor) -> Tensor:
         return self.project(c)
 
+    @property
+    def follows_geodesics(self) -> bool:
+        """False if another retraction was chosen."""
+        return self.retraction in (None, "exp")
+
     def velocity(self, v: Tensor, there: TangentSpace) -> Tensor:
-        if self.retraction not in (None, "exp"):
+        if not self.follows_geodesics:
             return super().velocity(v, there)
         return torch.where(largest(v, self.ndim) > LONG_STEP, -there.difference(self.x), v)
 

@@ -42,7 +42,16 @@ class ProjectedSpace(WrappedSpace):
     hessian, hessian_correction = TangentSpace.hessian, TangentSpace.hessian_correction
     carried_gradient, stencil = TangentSpace.carried_gradient, TangentSpace.stencil
     projected_step, neighbour = TangentSpace.projected_step, TangentSpace.neighbour
-    towards, decayed = TangentSpace.towards, TangentSpace.decayed
+
+    # A projection is a constraint, which cancels weight decay, unless the retraction asks for it.
+
+    def decayed(self, point: Tensor, decay: float) -> Tensor:
+        return self.inner.decayed(point, decay) if self.retraction == "decay" else point
+
+    def towards(self, y: Tensor, share: float) -> Tensor:
+        if self.retraction == "decay":
+            return self.inner.towards(y, share)
+        return TangentSpace.towards(self, y, share)
 
 
 class Plugged(WrappedManifold):

@@ -1,5 +1,6 @@
 """Positive definite matrices, with the affine-invariant metric."""
 
+import math
 from functools import cached_property
 from typing import Any
 
@@ -36,6 +37,13 @@ def _gram(m: Tensor) -> Tensor:
     return torch.where(_is_positive(y - cushion), y, y + 2 * cushion)
 
 
+def _shortening(values: Tensor) -> Tensor:
+    """Return the factor, at most 1, for a step whose coordinates have these eigenvalues."""
+    # Past this, one step would leave the smallest eigenvalue to rounding error, and then overflow.
+    limit = -0.5 * math.log(torch.finfo(values.dtype).eps)
+    return limit / largest(values, 1).clamp_min(limit)
+
+
 class PositiveDefiniteSpace(GeodesicSpace):
     """The coordinates of U are X^(−½)·U·X^(−½), in which X is the identity."""
 
@@ -65,13 +73,15 @@ class PositiveDefiniteSpace(GeodesicSpace):
     def project(self, u: Tensor) -> Tensor:
         return sym(u)
 
+    @property
+    def follows_geodesics(self) -> bool:
+        return super().follows_geodesics and type(self.manifold).retr is PositiveDefinite.retr
+
     def retract(self, v: Tensor) -> Tensor:
-        if self.retraction not in (None, "exp"):
+        if not self.follows_geodesics:
             return super().retract(v)
         values, vectors = eigh(sym(v))
-        # Past this, one step would leave the smallest eigenvalue to rounding error.
-        limit = -0.5 * torch.log(values.new_tensor(torch.finfo(values.dtype).eps))
-        values = values * (limit / largest(values, 1)).clamp_max(1)
+        values = values * _shortening(values)
         return _gram(self._root @ vectors * (values / 2).exp().unsqueeze(-2))
 
     def difference(self, y: Tensor) -> Tensor:
@@ -92,7 +102,6 @@ class PositiveDefinite(Manifold):
     defect_name = "relative asymmetry, or inf for an eigenvalue ≤ 0"
 
     _space = PositiveDefiniteSpace
-    _in_closed_form = (*Manifold._in_closed_form, "retr")
 
     @takes_no_size
     def __init__(self) -> None:
@@ -124,7 +133,15 @@ class PositiveDefinite(Manifold):
         lower = _cholesky(x)
         return _gram(lower @ exponential(_whitened(lower, u) / 2))
 
-    retr = expmap
+    @widened
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        """Follow the geodesic, but no further than the precision can hold."""
+        lower = _cholesky(x)
+        step = _whitened(lower, u)
+        too_long = _shortening(eigh(step.detach())[0]).unsqueeze(-1) < 1
+        # Eigenvalues have no second derivative at a tie, so autograd sees only those that matter.
+        values = eigh(torch.where(too_long, step, step.detach()))[0]
+        return _gram(lower @ exponential(step * _shortening(values).unsqueeze(-1) / 2))
 
     def retractions(self) -> dict[str, PointMap]:
         return {"exp": self.retr}
@@ -142,6 +159,21 @@ class PositiveDefinite(Manifold):
         # Whatever the order, the eigenvalues lie between about 1/4 and 4.
         noise = sym(torch.randn(shape, dtype=dtype, device=device)) / shape[-1] ** 0.5
         return exponential(noise)
+
+    def rounded(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        """Round `x`, after adding to its diagonal if it would otherwise come out indefinite."""
+        result, info = x.to(dtype), torch.finfo(dtype)
+        if dtype == x.dtype or x.is_meta:
+            return result
+        # Rounding moves entry (i, j) by up to ε/2·√(xᵢᵢxⱼⱼ), or by half the least subnormal number.
+        # So n times this cushion is always enough, and far less usually is.
+        cushion = info.eps * (x + info.tiny) * eye_like(x)
+        for doubling in range(x.shape[-1].bit_length() + 1):
+            positive = _is_positive(result.to(x.dtype))
+            if positive.all():
+                break
+            result = torch.where(positive, result, (x + 2**doubling * cushion).to(dtype))
+        return result
 
     def defect(self, x: Tensor) -> Tensor:
         return torch.where(_is_positive(x), largest(x - x.mH, 2) / largest(x, 2), torch.inf)

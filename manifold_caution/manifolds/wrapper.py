@@ -49,7 +49,7 @@ class WrappedSpace(TangentSpace):
         "unpack",
     ),
     *("equivalent", "learnable", "to_chart", "from_chart", "keep_valid", "check_form"),
-    *("check_start", "takes_tuples", "_check_shape"),
+    *("check_start", "takes_tuples", "is_entrywise", "rounded", "_check_shape"),
 )
 class WrappedManifold(Manifold):
     """Has the points and the maps of `geometry`."""
@@ -77,6 +77,9 @@ class WrappedManifold(Manifold):
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         return self.geometry.dist(x, y, keepdim=keepdim)
+
+    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        return self.geometry.dist2(x, y, keepdim=keepdim)
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         return self.geometry.transp(x, y, v)

@@ -129,3 +129,45 @@ def test_positive_definite_distance_is_that_of_the_generalized_eigenvalues(dtype
     assert m.dist(graded @ x @ graded, graded @ y @ graded).item() == pytest.approx(
         expected, rel=1e-12
     )
+
+
+MODES = [torch.func.jacfwd, torch.func.jacrev]
+
+
+@pytest.mark.parametrize("outer", MODES)
+@pytest.mark.parametrize("inner", MODES)
+@pytest.mark.parametrize("autograd", [True, False])
+def test_every_way_to_a_second_derivative_agrees_with_plain_eigh(outer, inner, autograd):
+    def expected(x):
+        values, vectors = torch.linalg.eigh((x + x.T) / 2)
+        return vectors * values.log() @ vectors.T
+
+    def logarithm(x):
+        return mc.PositiveDefinite().logmap(EYE[:2, :2], x)
+
+    x = tensor([2, 0.3], [0.3, 1])
+    with torch.set_grad_enabled(autograd):
+        found = outer(inner(logarithm))(x)
+    assert_close(found, torch.func.jacrev(torch.func.jacrev(expected))(x))
+
+
+def test_a_mixed_derivative_sees_the_argument_of_the_outer_transform():
+    def cost(x, y):
+        return slope(mc.Stiefel().projx(x), y)
+
+    x, y = torch.randn(2, 3, 2, dtype=F64)
+    mixed = torch.func.jacrev(torch.func.grad(cost, 1))(x, y)
+    assert_close(mixed, torch.func.jacrev(lambda x: x.svd().U @ x.svd().V.T)(x))
+
+
+@pytest.mark.parametrize("m", [mc.Ball(), mc.Simplex(), mc.CautiousManifold(mc.Ball())])
+def test_squared_distance_on_the_boundary_of_a_convex_set_is_euclidean(m):
+    assert_close(torch.autograd.functional.hessian(lambda y: m.dist2(EYE[0], y), EYE[0]), 2 * EYE)
+
+
+@pytest.mark.parametrize("manifold", [mc.SpectralBall(), mc.SpectralSphere()])
+def test_a_large_singular_value_does_not_make_small_ones_look_tied(manifold):
+    v = torch.zeros(3, 3)
+    v[1, 2] = v[2, 1] = 1
+    _, change = torch.func.jvp(manifold.projx, (torch.tensor([300, 2, 0.9]).diag(),), (v,))
+    assert_close(change, v * (1 - 0.9) / (2 - 0.9))

@@ -145,6 +145,13 @@ class Product(Adapter):
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         return self._per_point(length(self._measured("dist", x, y), 1), keepdim)
 
+    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        return self._measured("dist2", x, y).sum(-1, keepdim=keepdim)
+
+    def rounded(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        parts = zip(self.factors, self.split(x), strict=True)
+        return self.join([factor.rounded(part, dtype) for factor, part in parts])
+
     def learnable(self) -> list[torch.nn.Parameter]:
         return [parameter for factor in self.factors for parameter in factor.learnable()]
 

@@ -89,6 +89,9 @@ class Scaled(WrappedManifold):
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
         return self.geometry.dist(x, y, keepdim=keepdim) * self.scale(x)
 
+    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        return self.geometry.dist2(x, y, keepdim=keepdim) * self.scale(x) ** 2
+
     def inner(
         self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False
     ) -> Tensor:

@@ -101,6 +101,11 @@ class Stereographic(ConstantCurvature):
         k = self.base.k.to(chart)
         return _inside(chart / 2 * _tan_ratio(k * dot(chart, chart, 1) / 4), k)
 
+    def rounded(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        # Rounding changes the norm by ε / 2 at most.
+        outside = self.defect(x.to(dtype).to(x.dtype)) > 0
+        return torch.where(outside, x * (1 - torch.finfo(dtype).eps), x).to(dtype)
+
     def defect(self, x: Tensor) -> Tensor:
         square = -self.base.k.to(x) * dot(x, x, 1)
         return torch.where(square < 1, 0, square.sqrt())

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
@@ -143,6 +144,7 @@ class Atlas(ManifoldOptimizer):
         with self._full_precision():
             ready = self._ready(need_grad=False)
             members = [Member(self.state, g, w, mask) for g, w, mask in ready if w.param.numel()]
+            members += [Member(defaultdict(dict), options, w, None) for w in self._outsiders]
         if closure is None and not any(group["lr"] for group in self.param_groups):
             for member in members:  # how distributed checkpoints ask for the state
                 member.commit({}, moved=False)
@@ -166,7 +168,7 @@ class Atlas(ManifoldOptimizer):
             with twice_differentiable() if probing else nullcontext():
                 return self._step(closure, members, probing)
         except BaseException:
-            for member in sorted(members, key=lambda member: bool(member.weight.curvatures)):
+            for member in sorted(members, key=lambda m: bool(m.weight.manifold_parameters)):
                 member.show(None)
                 member.weight.mark_checked()
             raise

@@ -12,9 +12,9 @@ from torch.nn.parameter import is_lazy
 from ..caution import Mask, parse_mask
 from ..kernels import Counts
 from ..manifolds.linalg import working_dtype
-from .constraints import registry
+from .constraints import Constraint, registry
 from .curvature import Curvatures
-from .migration import FRAMED, move_to_frame
+from .migration import FRAMED, has_started, move_to_frame
 from .weight import WARM_START, Weight
 
 Group = dict[str, Any]
@@ -31,6 +31,10 @@ class ManifoldOptimizer(torch.optim.Optimizer):
     _weights: dict[Tensor, Weight]
     _registry_version = -1
     _counts: tuple[Counts, ...] = ()
+    _sharing: tuple[Constraint, ...] = ()
+    """The constraints whose manifolds have a parameter in this optimizer."""
+    _outsiders: tuple[Weight, ...] = ()
+    """The weights that follow one of this optimizer's curvatures, though it does not have them."""
 
     def __init__(self, params: Any, defaults: Group) -> None:
         self._weights = {}
@@ -65,7 +69,9 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         for param in group["params"]:
             self._weights[param].check()
             self._weights[param].rehearse(self._mask(group, self._weights[param]))
-        if self._under_a_metric(group) and not any(map(self.state.get, group["params"])):
+        self._registry_version = -1  # the group may hold the curvature of other weights
+        states = (self.state.get(param, {}) for param in group["params"])
+        if self._under_a_metric(group) and not any(map(has_started, states)):
             group[FRAMED] = True
 
     def _under_a_metric(self, group: Group) -> list[Weight]:
@@ -76,7 +82,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         """Move a loaded state's moments to their frames, which needs the loaded weights."""
         for weight in self._under_a_metric(group):
             group[FRAMED] = True
-            if state := self.state.get(weight.param):
+            if has_started(state := self.state.get(weight.param, {})):
                 layout = weight.layout(None)
                 move_to_frame(state, weight.manifold.at(layout.unwrap(weight.value(state))), layout)
 
@@ -128,15 +134,41 @@ class ManifoldOptimizer(torch.optim.Optimizer):
                 trained = param.requires_grad or bool(weight.curvatures)  # a frozen one may follow
                 if param.grad is not None if need_grad else trained:
                     ready.append((group, weight, self._mask(group, weight)))
+        if self._registry_version != registry.version:
+            self._sharing = tuple(
+                record
+                for record in registry.records
+                if any(param in self._weights for param in record.manifold.parameters())
+            )
         self._registry_version = registry.version
+        if self._sharing or self._outsiders:
+            self._outsiders = self._find_outsiders()
         for group in self.param_groups:
             if not group.get(FRAMED):
                 self._migrate(group)
         return ready
 
+    def _find_outsiders(self) -> tuple[Weight, ...]:
+        found = {}
+        for record in self._sharing:
+            param = record.tensor
+            if param is None or param in self._weights:
+                continue
+            weight = Weight(param, str(record), record)
+            if not any(curvature in self._weights for curvature in weight.curvatures):
+                continue
+            if param.requires_grad:
+                raise RuntimeError(
+                    f"This optimizer trains the curvature under {record}, but does not have that "
+                    "weight. Give the curvature to the optimizer that has the weight, or freeze "
+                    "the weight with requires_grad_(False)."
+                )
+            found[param] = weight
+        return tuple(found.values())
+
     def _curvatures(self) -> Curvatures:
         """Prepare a step of any manifolds that are being trained."""
-        return Curvatures(self._weights, (w for w in self._weights.values() if w.curvatures))
+        return Curvatures(self._weights, self._outsiders)
 
     def _follow(self, curvatures: Curvatures) -> None:
         """After a step, move the points to their manifolds as these now are."""

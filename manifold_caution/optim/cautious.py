@@ -171,6 +171,8 @@ class Cautious(ManifoldOptimizer):
         # Foreach Nesterov SGD overwrites the gradient, and an unknown optimizer may.
         nesterov = any(group.get("nesterov") for group in self.param_groups)
         overwrites = nesterov or not _is_torch_rule(type(self.base))
+        needs_size = isinstance(self.base, torch.optim.Adafactor)
+        needs_size |= not _is_torch_rule(type(self.base))
         try:
             self.base._keeps_constraints = True  # type: ignore[attr-defined]
             for group, saved in zip(self.param_groups, options, strict=True):
@@ -181,7 +183,7 @@ class Cautious(ManifoldOptimizer):
                     group["params"] = [masters.get(param, param) for param in saved["params"]]
             for trial in trials:
                 fed = trial.tangent_gradient()
-                trial.show_magnitudes()
+                trial.show_stand_in(needs_size)
                 if isinstance(self.base, torch.optim.SparseAdam):
                     fed = fed.to_sparse(1)
                 stepped = masters.get(trial.weight.param, trial.weight.param)
@@ -230,13 +232,16 @@ class Trial:
         same = fed.stride() == self.value.stride()
         return fed if same else torch.empty_like(self.value).copy_(fed)
 
-    def show_magnitudes(self) -> None:
-        """Under a metric, let the base optimizer step a stand-in of the frame's own scale.
+    def show_stand_in(self, needs_size: bool) -> None:
+        """Under a metric, let the base optimizer step zeros, in whose rounding no update is lost.
 
-        An update that was subtracted from a large point would be lost in its rounding.
+        A rule that may scale its step by the weight's size is shown the frame's own scale.
         """
         if self.weight.under_a_metric:
-            self._shown = self.move.layout.wrap(self.move.space.magnitudes)
+            if needs_size:
+                self._shown = self.move.layout.wrap(self.move.space.magnitudes)
+            else:
+                self._shown = torch.zeros_like(self.value)
             self.value.copy_(self._shown)
 
     def finish(self, states: dict[Tensor, State], fused: Fused) -> Counts | None:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..caution import CautiousManifold, as_cautious
-from ..manifolds.linalg import all_finite, working_dtype
+from ..manifolds.linalg import all_finite, seeded_normal, working_dtype
 from .layout import layout_of
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -142,10 +142,10 @@ def _refuse_bare_optimizer(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 def constrain(module: Module, name: str, manifold: geoopt.Manifold) -> Module:
     """Move a module's parameter to the nearest point of `manifold`, and keep it there.
 
-    The manifold sees a weight as the matrix (first axis, everything else). `forward` does not
-    change, and nor do the keys of `state_dict`, except that a learnable curvature which the module
-    lacks is added to it. Train the module with an optimizer of this package, or with
-    any other inside `Cautious`: a bare one raises an error.
+    The manifold sees a weight as the matrix (first axis, everything else), except that a `Box`
+    sees it in its own shape. `forward` does not change, and nor do the keys of `state_dict`, except
+    that a learnable curvature which the module lacks is added to it. Train the module with an
+    optimizer of this package, or with any other inside `Cautious`: a bare one raises an error.
 
     Args:
         module: The module, which is changed in place and returned.
@@ -167,28 +167,51 @@ def constrain(module: Module, name: str, manifold: geoopt.Manifold) -> Module:
                 f"{name} is tied to {other}, which is on {other.manifold!r}, so it cannot be on "
                 f"{manifold!r} too. Call unconstrain() on it first."
             )
-    _move_onto(as_cautious(manifold), param, name, getattr(owner, "padding_idx", None))
+    padding = getattr(owner, "padding_idx", None) if leaf == "weight" else None
+    _move_onto(as_cautious(manifold), param, name, padding)
     records = owner.__dict__.setdefault(_ATTRIBUTE, {})
     if leaf in records:
         records[leaf].manifold = manifold  # optimizers that hold the record must see the change
         registry.add(records[leaf])
     else:
         records[leaf] = Constraint(owner, leaf, manifold)
-    _release_curvature(owner, leaf)
-    known = set(map(id, module.parameters()))
-    if any(p.requires_grad and id(p) not in known for p in manifold.parameters()):
+    released = _release_curvature(owner, leaf)
+    _hold_curvature(module, records[leaf])
+    _hand_over(released, module)
+    return module
+
+
+def _hold_curvature(module: nn.Module, record: Constraint) -> None:
+    """Add a learnable manifold to its weight's owner, unless `module` has its parameters."""
+    owner, manifold, known = record.module(), record.manifold, set(module.parameters())
+    if owner is not None and any(p.requires_grad and p not in known for p in manifold.parameters()):
         # As a submodule, its curvature is among the model's parameters and in its state dict.
-        owner.add_module(leaf + _MANIFOLD, manifold)
+        owner.add_module(record.name + _MANIFOLD, manifold)
         if _default_to_present not in (
             h.hook for h in manifold._load_state_dict_pre_hooks.values()
         ):
             manifold.register_load_state_dict_pre_hook(_default_to_present)
-    return module
 
 
-def _release_curvature(owner: nn.Module | None, leaf: str) -> None:
-    if owner is not None and isinstance(owner._modules.get(leaf + _MANIFOLD), geoopt.Manifold):
-        del owner._modules[leaf + _MANIFOLD]
+def _release_curvature(owner: nn.Module | None, leaf: str) -> set[Tensor]:
+    """Undo `_hold_curvature`, and return the parameters that the owner has lost."""
+    held = None if owner is None else owner._modules.get(leaf + _MANIFOLD)
+    if owner is None or not isinstance(held, geoopt.Manifold):
+        return set()
+    del owner._modules[leaf + _MANIFOLD]
+    return set(held.parameters())
+
+
+def _hand_over(released: set[Tensor], module: nn.Module) -> None:
+    """Give released curvatures to the weights that still lie on them, in `module` if it has any."""
+    for record in list(_records(module)) if released else ():
+        if released.intersection(record.manifold.parameters()):
+            _hold_curvature(module, record)
+    lost = released.difference(module.parameters())
+    for record in sorted(registry.records, key=lambda record: record.name) if lost else ():
+        owner = record.module()
+        if owner is not None and lost.intersection(record.manifold.parameters()):
+            _hold_curvature(owner, record)
 
 
 def _default_to_present(manifold: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -200,7 +223,7 @@ def _default_to_present(manifold: nn.Module, state: dict[str, Any], prefix: str,
 
 @torch.no_grad()
 def _move_onto(manifold: CautiousManifold, param: Tensor, name: str, padding: int | None) -> None:
-    layout = layout_of(param, as_matrix=True, rows_apart=False)
+    layout = layout_of(param, as_matrix=not manifold.is_entrywise, rows_apart=False)
     x = layout.unwrap(param.detach()).to(working_dtype(param.dtype))
     manifold.check_form(x, name)
     if x.is_meta or not x.numel():
@@ -210,12 +233,27 @@ def _move_onto(manifold: CautiousManifold, param: Tensor, name: str, padding: in
     if manifold.defect(x).max() <= max(
         8 * torch.finfo(x.dtype).eps, torch.finfo(param.dtype).eps / 2
     ):
+        _check_padding(manifold, x, name, padding)
         return
     nearest = manifold.projx(x)
     if padding is not None and nearest[padding].abs().max() < 1e-4 and not x[padding].any():
         nearest[padding] = 0  # rounding noise, which Adam would blow up
     manifold.check(nearest, name, "It has no nearest point there: initialise it to other values.")
-    param.copy_(layout.wrap(nearest))
+    _check_padding(manifold, nearest, name, padding)
+    param.copy_(layout.wrap(manifold.rounded(nearest, param.dtype)))
+
+
+def _check_padding(manifold: CautiousManifold, x: Tensor, name: str, row: int | None) -> None:
+    """Refuse a row of zeros that the frame mixes with others: holding it would leave the set."""
+    if row is None or manifold.ndim < 2 or manifold.has_ambient_coordinates or x[row].any():
+        return
+    coordinates = seeded_normal(x, seed=0).clone()
+    coordinates[row] = 0
+    if manifold.at(x).vector(coordinates)[row].any():
+        raise ValueError(
+            f"{name} has a padding row, which cannot stay zero on {manifold.geometry!r}, because "
+            "its metric mixes the rows. Leave out padding_idx, and mask the padded positions."
+        )
 
 
 def unconstrain(module: Module, name: str | None = None) -> Module:
@@ -233,10 +271,12 @@ def unconstrain(module: Module, name: str | None = None) -> Module:
                 f"{name!r} is not constrained. These are: {list(constraints(module))}."
             )
     tied = [other for record in chosen for other in by_tensor.get(id(record.tensor), [])]
+    released = set()
     for record in {*chosen, *tied}:
         getattr(record.module(), _ATTRIBUTE, {}).pop(record.name, None)
-        _release_curvature(record.module(), record.name)
+        released |= _release_curvature(record.module(), record.name)
         registry.remove(record)
+    _hand_over(released, module)
     return module
 
 
@@ -268,7 +308,8 @@ def _constrained(module: nn.Module) -> Iterator[tuple[str, Tensor, geoopt.Manifo
     by_tensor = registry.by_tensor()
     for name, param in module.named_parameters():
         if id(param) in by_tensor:
-            yield name, param, by_tensor[id(param)][0].manifold, True
+            manifold = by_tensor[id(param)][0].manifold
+            yield name, param, manifold, not as_cautious(manifold).is_entrywise
         elif isinstance(param, geoopt.ManifoldParameter):
             yield name, param, param.manifold, False
 

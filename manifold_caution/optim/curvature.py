@@ -14,19 +14,21 @@ from .weight import Weight
 
 
 class Curvatures:
-    """The trained manifolds under an optimizer's `weights`, as they were before a step."""
+    """The trained manifolds under an optimizer's `weights`, as they were before a step.
 
-    def __init__(self, weights: dict[Tensor, Weight], candidates: Iterable[Weight]) -> None:
+    `outsiders` are frozen weights on those manifolds, which the optimizer was not given.
+    """
+
+    def __init__(self, weights: dict[Tensor, Weight], outsiders: Iterable[Weight]) -> None:
         self._weights = weights
-        self.followers = [
-            weight
-            for weight in candidates
-            if any(p in weights and p.requires_grad for p in weight.curvatures)
-        ]
+        candidates = [w for w in (*weights.values(), *outsiders) if w.manifold_parameters]
+        self.trained = {p for w in candidates for p in w.manifold_parameters if p in weights}
+        """The manifolds' parameters that the optimizer has, including any that move no point."""
+        self.followers = [w for w in candidates if self.trained.intersection(w.curvatures)]
         self._before = {p: p.detach().clone() for w in self.followers for p in w.curvatures}
 
     def __contains__(self, param: Tensor) -> bool:
-        return param in self._before
+        return param in self.trained
 
     def complete_gradients(self) -> None:
         """Give each curvature the part of its gradient that comes through the points."""
@@ -34,7 +36,7 @@ class Curvatures:
         for weight in trained:
             weight.indirect_gradient = None
         for weight in self.followers:
-            if weight.param.grad is None:
+            if weight.param.grad is None or weight.param not in self._weights:
                 continue
             manifold, layout, gradient = weight.manifold, weight.layout(None), weight.gradient()
             chart = manifold.to_chart(layout.unwrap(weight.param.detach().to(gradient.dtype)))
@@ -52,7 +54,7 @@ class Curvatures:
     def follow(self, value_of: Callable[[Weight], Tensor]) -> list[Tensor]:
         """Return each follower's value, carried from the manifold as it was to the present one."""
         for weight in self.followers:
-            before = [self._before[param] for param in weight.manifold.learnable()]
+            before = [self._before[param] for param in weight.curvatures]
             weight.manifold.keep_valid(before)
         after = {param: param.detach().clone() for param in self._before}
         try:

@@ -40,7 +40,7 @@ class FusedOptimizer(ManifoldOptimizer):
         loss = self._evaluate(closure)
         with self._full_precision():
             ready, curvatures = self._ready(), self._curvatures()
-            if curvatures.followers:
+            if curvatures.trained:
                 curvatures.complete_gradients()
                 ready.sort(key=lambda entry: entry[1].param in curvatures)  # after their points
             found = [self._step_weight(*entry) for entry in ready]

@@ -46,7 +46,8 @@ class Member:
     def show(self, value: Tensor | None) -> None:
         """Put a value in the parameter, or with None its original one."""
         if value is not None or self._shown is not None:
-            self.weight.param.detach().copy_(self._original if value is None else value)
+            shown = self._original if value is None else self.weight.rounded(value)
+            self.weight.param.detach().copy_(shown)
             self.weight.mark_checked()
         self._shown = value
 
@@ -61,7 +62,7 @@ class Member:
             self.weight.manifold.at(fast, None, self.move.space.memory),
             self.moment("slow"),
         )
-        if self.weight.curvatures:
+        if self.weight.manifold_parameters:
             slow = self.weight.manifold.projx(slow)  # the manifold may have changed since
         slow = self.move.keep_padding(space.towards(slow, 1 - alpha))
         self.show(self.layout.wrap(slow))

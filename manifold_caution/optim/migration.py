@@ -17,6 +17,11 @@ SECOND_MOMENTS = ("max_exp_avg_sq", "exp_avg_sq", "sum_sq", "sum", "square_avg",
 """The names under which torch's optimizers and ours keep squared gradients."""
 
 
+def has_started(state: dict[str, Any]) -> bool:
+    """Whether a weight's state comes from steps. Adagrad fills in its own when it is built."""
+    return bool(state) and bool(state.get("step", True))
+
+
 def move_to_frame(state: dict[str, Any], space: TangentSpace, layout: Layout) -> None:
     """Express one weight's moments in the coordinates of `space`."""
 

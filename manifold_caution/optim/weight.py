@@ -54,12 +54,18 @@ class Weight:
         self.is_flat = form is not None and form.kind == "flat"
         self.sphere = form if form is not None and form.kind == "sphere" else None
         self.under_a_metric = not self.manifold.has_ambient_coordinates
-        self.curvatures = list(self.manifold.geometry.parameters())
-        """The manifold's own parameters, which may be trained."""
+        self.as_matrix = self.constraint is not None and not self.manifold.is_entrywise
+        self.manifold_parameters = list(self.manifold.geometry.parameters())
+        """Such as a curvature or a scale, whether or not they are trained."""
         self.indirect_gradient: Tensor | None = None
         """For such a parameter, the part of its gradient that `.grad` lacks."""
         self._version_checked = -1
-        self._curvature_versions: list[int] = []
+        self._manifold_versions: dict[Tensor, int] = {}
+
+    @property
+    def curvatures(self) -> list[torch.nn.Parameter]:
+        """The trained parameters on which the set of points depends."""
+        return self.manifold.learnable() if self.manifold_parameters else []
 
     def is_under(self, record: Constraint | None) -> bool:
         """Whether this was built from the constraint as it is now."""
@@ -81,20 +87,25 @@ class Weight:
         if not self.is_flat and self.param._version != self._version_checked:
             self._check_on_manifold()
             self.mark_checked()
-        elif self.curvatures and self._curvature_versions != self._learnable_versions():
+        elif self.manifold_parameters:
+            self._check_manifold_parameters()
+
+    def _check_manifold_parameters(self) -> None:
+        changed = {p for p, version in self._manifold_versions.items() if p._version != version}
+        if changed.intersection(self.curvatures):
             raise RuntimeError(
                 f"The curvature under {self.name} was changed outside this optimizer, so the "
                 "points could not follow it. Give the curvature to the optimizer that has the "
                 "weight, in a group of its own if it needs another rate."
             )
-
-    def _learnable_versions(self) -> list[int]:
-        return [param._version for param in self.curvatures]
+        if changed:
+            self._check_on_manifold()
+            self.mark_checked()
 
     def mark_checked(self) -> None:
         self._version_checked = self.param._version
-        if self.curvatures:
-            self._curvature_versions = self._learnable_versions()
+        if self.manifold_parameters:
+            self._manifold_versions = {p: p._version for p in self.manifold_parameters}
 
     def _check_on_manifold(self) -> None:
         cure = "Call constrain() after initialising it."
@@ -107,7 +118,7 @@ class Weight:
             off = ~(self.manifold.defect(shard) <= self.manifold.allowance(x.dtype))
             if not layout.pool(off.sum()):
                 return
-        whole = layout_of(self.param, self.constraint is not None, rows_apart=False)
+        whole = layout_of(self.param, self.as_matrix, rows_apart=False)
         point = whole.unwrap(x)
         try:
             self.manifold.check(point, self.name, cure)
@@ -132,11 +143,10 @@ class Weight:
             move.arrival(0 * move.direction(value), 0.0)
 
     def layout(self, mask: Mask) -> Layout:
-        as_matrix = self.constraint is not None
-        ndim = min(self.param.ndim, 2) if as_matrix else self.param.ndim
+        ndim = min(self.param.ndim, 2) if self.as_matrix else self.param.ndim
         rows_apart = self.is_flat and mask != "vector"
         rows_apart |= self.sphere is not None and self.manifold.ndim < ndim
-        return layout_of(self.param, as_matrix, rows_apart and not callable(mask))
+        return layout_of(self.param, self.as_matrix, rows_apart and not callable(mask))
 
     def value(self, state: State) -> Tensor:
         """Return the tensor to step: the parameter, or a master copy if it has half precision."""
@@ -149,14 +159,21 @@ class Weight:
             layout, master = self.layout(None), torch.empty_like(param, dtype=dtype)
             return master.copy_(layout.wrap(self.manifold.widen(layout.unwrap(param))))
         # Where the parameter is not the rounded copy, someone has set it since the last step.
-        return master.copy_(torch.where(master.to(param.dtype) == param, master, param.to(dtype)))
+        return master.copy_(torch.where(self.rounded(master) == param, master, param.to(dtype)))
+
+    def rounded(self, value: Tensor) -> Tensor:
+        """Return a value in the parameter's dtype."""
+        if value.dtype == self.param.dtype or not self.under_a_metric:
+            return value.to(self.param.dtype)
+        layout = self.layout(None)
+        return layout.wrap(self.manifold.rounded(layout.unwrap(value), self.param.dtype))
 
     def publish(self, value: Tensor, state: State, moved: bool) -> None:
         """Finish a step that has changed `value` in place."""
         if value.dtype != self.param.dtype:
             state["master"] = value
             if moved:
-                self.param.copy_(value)
+                self.param.copy_(self.rounded(value) if self.under_a_metric else value)
         self.mark_checked()
 
     def gradient(self) -> Tensor:

@@ -275,3 +275,88 @@ def test_scaled_is_one_geometry(base):
     assert_close(m.retr(x, v), y)
     assert_close(m.logmap(x, y), v)
     assert_close([m.dist(x, y), m.norm(x, v)], [scaled.dist(x, y)] * 2)
+
+
+@every_optimizer
+@pytest.mark.parametrize("model", ["ball", "lorentz"])
+def test_a_frozen_weight_outside_the_optimizer_follows_the_curvature(make, model):
+    embedding, frozen = Embedding(model, held=False), nn.Module()
+    frozen.points = nn.Parameter(embedding.points.detach().clone(), requires_grad=False)
+    mc.constrain(frozen, "points", embedding.geometry)
+    before, optimizer = embedding.geometry.dist0(frozen.points), make(embedding.parameters())
+    run(optimizer, embedding, 5)
+    assert abs(abs(embedding.geometry.k.item()) - 1) > 1e-3
+    assert_close(embedding.geometry.dist0(frozen.points), before)
+    assert len(optimizer.state_dict()["state"]) == 2
+    frozen.points.requires_grad_(True)
+    with pytest.raises(RuntimeError, match="or freeze the weight"):
+        run(optimizer, embedding, 1)
+
+
+@every_optimizer
+@pytest.mark.parametrize("model", [geoopt.Lorentz, geoopt.PoincareBall])
+def test_a_learnable_scale_trains_over_a_base_that_another_weight_shares(make, model):
+    base = model().double()
+    scaled = geoopt.Scaled(base, learnable=True)
+    points = mc.CautiousManifold(base).random(2, 4, 3, dtype=F64).data
+    x, y = map(geoopt.ManifoldParameter, points, (scaled, base))
+    run(make([x, y, scaled.log_scale]), lambda: scaled.dist(x, y).sum(), 3)
+    assert scaled.scale < 1
+
+
+def test_a_fixed_curvature_may_be_annealed_while_the_points_stay_on_the_manifold():
+    ball = geoopt.PoincareBall()
+    x = geoopt.ManifoldParameter(torch.full((2,), 0.5), ball)
+    optimizer = mc.AdamW([x])
+    ball.isp_c.mul_(0.99)
+    run(optimizer, x.sum, 1)
+    ball.isp_c.fill_(10)
+    with pytest.raises(ValueError, match="is not on"):
+        run(optimizer, x.sum, 1)
+
+
+@pytest.mark.parametrize("scale", [1e-4, 100])
+def test_adagrads_initial_sum_is_in_the_frame(scale):
+    x = geoopt.ManifoldParameter(scale * torch.eye(2, dtype=F64), mc.PositiveDefinite())
+    adagrad = torch.optim.Adagrad([x], lr=0.1, initial_accumulator_value=0.1)
+    run(mc.Cautious(adagrad, mask=None), x.logdet, 1)
+    assert x[0, 0].item() == pytest.approx(scale * math.exp(-0.1 / 1.1**0.5))
+
+
+def test_cautious_keeps_an_update_that_is_below_the_rounding_of_one():
+    x = geoopt.ManifoldParameter(torch.zeros(2), geoopt.PoincareBall())
+    run(mc.Cautious(torch.optim.SGD([x], lr=1e-9), mask=None), x.sum, 1)
+    assert x[0].item() * 1e9 == pytest.approx(-1 / 4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+def test_a_huge_step_on_positive_definite_matrices_does_not_overflow(dtype):
+    x, u = torch.eye(2, dtype=dtype), tensor(1e4, -5e3, dtype=dtype).diag()
+    eps = torch.finfo(dtype).eps
+    expected = tensor(eps**-0.5, eps**0.25, dtype=dtype)
+    assert_close(mc.PositiveDefinite().retr(x, u).diagonal(), expected, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Cautious", "Atlas"])
+def test_a_bfloat16_weight_stays_positive_definite_and_resumes(name):
+    model, v = nn.Linear(4, 4, bias=False).bfloat16(), torch.tensor([1.0, 2, -3, 4])
+    nn.init.eye_(model.weight)
+    mc.constrain(model, "weight", mc.PositiveDefinite())
+    optimizer = OPTIMIZERS[name](model.parameters())
+    optimizer.param_groups[0]["lr"] = 0.3
+    for _ in range(30):
+        run(optimizer, lambda: v @ model.weight.float() @ v, 1)
+        assert torch.linalg.eigvalsh(model.weight.double())[0] > 0
+        model.load_state_dict(copy.deepcopy(model.state_dict()))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_rounding_takes_no_point_over_an_edge(dtype):
+    v = nn.functional.normalize(torch.randn(100, 6), dim=1)
+    x = v[:, :, None] * v[:, None] + 1e-5 * torch.eye(6)
+    rounded = mc.PositiveDefinite().rounded(x, dtype).double()
+    assert torch.linalg.eigvalsh(x.to(dtype).double()).min() < 0
+    assert torch.linalg.eigvalsh(rounded).min() > 0
+    assert (rounded - x).abs().max() < 2 * torch.finfo(dtype).eps
+    ball = mc.CautiousManifold(geoopt.PoincareBall())
+    assert ball.rounded(0.99999 * v, dtype).double().norm(dim=1).max() < 1

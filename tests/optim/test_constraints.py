@@ -172,3 +172,52 @@ def test_a_model_cast_up_from_half_precision_is_still_constrained(dtype):
     model = network().to(dtype).float()
     train(model, mc.AdamW(model.parameters()), [0])
     assert max(mc.violations(model).values()) < 1e-5
+
+
+def test_the_decay_retraction_decays_under_a_plugged_projection():
+    sphere, layer = mc.Sphere(None), nn.Linear(2, 1, bias=False)
+    mc.constrain(
+        layer, "weight", mc.CautiousManifold(sphere, "auto", sphere.proju, retraction="decay")
+    )
+    expected, layer.weight.grad = 0.9 * layer.weight.detach(), torch.zeros(1, 2)
+    mc.AdamW(layer.parameters(), lr=0.1, weight_decay=1).step()
+    torch.testing.assert_close(layer.weight, expected)
+
+
+def test_a_padding_row_is_held_under_a_diagonal_b_and_refused_where_b_mixes_it():
+    table, b = nn.Embedding(6, 2, padding_idx=0), torch.arange(1.0, 7).diag()
+    with pytest.raises(ValueError, match="Leave out padding_idx"):
+        mc.constrain(table, "weight", mc.GeneralizedStiefel(b + 1))
+    mc.constrain(table, "weight", mc.GeneralizedStiefel(b))
+    table(torch.arange(6)).sum().backward()
+    mc.AdamW(table.parameters(), lr=0.1).step()
+    assert not table.weight[0].any()
+    torch.testing.assert_close(table.weight.T @ b @ table.weight, torch.eye(2))
+
+
+def test_a_box_has_its_bounds_in_the_shape_of_the_weight():
+    conv = nn.Conv2d(2, 3, 3)
+    low = conv.weight.detach() - 0.1
+    mc.constrain(conv, "weight", mc.Box(low, torch.ones(3, 1, 1, 1)))
+    conv.weight.sum().backward()
+    mc.AdamW([conv.weight], lr=1).step()
+    assert torch.equal(conv.weight, low)
+    assert mc.violations(conv) == {"weight": 0}
+
+
+@pytest.mark.parametrize(
+    "release",
+    [
+        lambda model: mc.unconstrain(model, "0.weight"),
+        lambda model: mc.unconstrain(model[0]),
+        lambda model: mc.constrain(model, "0.weight", mc.Sphere()),
+    ],
+)
+def test_a_shared_curvature_stays_in_the_model_until_its_last_weight_is_released(release):
+    model = nn.Sequential(nn.Embedding(4, 3), nn.Embedding(4, 3))
+    ball = geoopt.PoincareBall(learnable=True)
+    for name in ("0.weight", "1.weight"):
+        mc.constrain(model, name, ball)
+    release(model)
+    assert list(model.state_dict()) == ["0.weight", "1.weight", "1.weight_manifold.isp_c"]
+    assert list(mc.unconstrain(model).state_dict()) == ["0.weight", "1.weight"]

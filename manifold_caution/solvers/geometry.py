@@ -21,6 +21,7 @@ from .state import (
     HD,
     MASK,
     NOTHING,
+    PAIRS,
     PERTURBATION,
     PRECONDITIONER,
     PRODUCT,
@@ -52,9 +53,13 @@ def _dot(a: Tensor, b: Tensor) -> Lanes:
     return torch.linalg.vecdot(_wide(a), _wide(b)).numpy(force=True)
 
 
+def _all(lanes: Lanes) -> bool:
+    return bool(lanes.all() if lanes.ndim else lanes)
+
+
 def _column(values: Lanes, like: Tensor) -> Tensor:
-    values = torch.as_tensor(np.array(values)[..., None])
-    return values.to(torch.bool if values.dtype == torch.bool else like.dtype).to(like.device)
+    dtype = torch.bool if values.dtype == bool else like.dtype
+    return torch.tensor(np.asarray(values)[..., None], dtype=dtype, device=like.device)
 
 
 class TorchGeometry:
@@ -65,26 +70,34 @@ class TorchGeometry:
     ) -> None:
         self.cost, self.variables, self.states = cost, cost.variables, states
         self._vectors, self._preconditioner = vectors, preconditioner
+        same = (vectors.dtype, vectors.device) == (
+            self.variables.dtype,
+            torch.device(self.variables.device),
+        )
+        self._rows = (vectors[:, :PAIRS] if self.variables.lanes else vectors[0, :PAIRS]).unbind(-2)
+        self._in_place = same and len(states) == 1
         self._here: Point | None = None
+        self._fields: dict[str, np.ndarray] = {}
         self._trial: Point | None = None
         self._product: tuple[Point, Product | None] | None = None
         self._steps: tuple[Point, list[CautiousStep]] | None = None
 
     def field(self, name: str) -> Lanes:
-        return self.states[name].reshape(self.variables.lanes)
+        if name not in self._fields:
+            self._fields[name] = self.states[name].reshape(self.variables.lanes)
+        return self._fields[name]
 
     def asking(self, requests: int) -> Lanes:
         return self.field("request") & requests > 0
 
     def read(self, row: int) -> Tensor:
         """Return a vector of every problem. It may be the decisions' own memory."""
-        variables = self.variables
-        v = self._vectors[:, row] if variables.lanes else self._vectors[0, row]
-        return v.to(variables.dtype).to(variables.device).contiguous()
+        variables, v = self.variables, self._rows[row]
+        return v if self._in_place else v.to(variables.dtype).to(variables.device).contiguous()
 
     def _write(self, row: int, v: Tensor, lanes: Lanes) -> None:
-        if lanes.all():
-            (self._vectors[:, row] if self.variables.lanes else self._vectors[0, row]).copy_(v)
+        if _all(lanes):
+            self._rows[row].copy_(v)
         else:
             chosen = torch.from_numpy(np.flatnonzero(lanes))
             self._vectors[chosen, row] = v[chosen].to(self._vectors)
@@ -94,7 +107,7 @@ class TorchGeometry:
             np.copyto(self.field(name), values, where=lanes)
 
     def _only(self, lanes: Lanes, v: Tensor, otherwise: Tensor | float = 0.0) -> Tensor:
-        return v if lanes.all() else torch.where(_column(lanes, v), v, otherwise)
+        return v if _all(lanes) else torch.where(_column(lanes, v), v, otherwise)
 
     def here(self) -> Point:
         x = self.read(X)
@@ -190,7 +203,7 @@ class TorchGeometry:
         exact = self.cost.hessian(here.x, True)
         product = None if exact is None else exact(here.each("vector", v))
         if product is None or not product.isfinite().all():
-            width = np.sqrt(self.cost.eps * self.field("size") * self.field("detail"))
+            width = np.sqrt(self.cost.eps * self.field("extent") * self.field("detail"))
             t = _column(width / np.maximum(here.length(v), width), v)
             product = (self.cost.gradient(here.each("projected_step", t * v)) - egrad) / t
         return here.each("hessian", egrad, product, v)

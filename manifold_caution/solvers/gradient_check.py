@@ -39,7 +39,7 @@ def aim_check(s: State, w: Vectors) -> None:
     assign(w, D, 1 / s.length if s.length > 0 else 0.0, D)
     if s.norm > 0 and not s.preconditioned:
         add(w, D, -0.5 / s.norm, G)
-    s.check_t = (s.eps * s.size / s.detail) ** (1 / 3) * s.detail
+    s.check_t = (s.eps * s.extent / s.detail) ** (1 / 3) * s.detail
     try_step(s, s.check_t, CHECK_TRIAL)
 
 

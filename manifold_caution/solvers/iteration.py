@@ -49,12 +49,12 @@ def rounding_of_cost(s: State) -> float:
 
 def rounding_of_gradient(s: State) -> float:
     """Return the error to expect in a gradient, for choosing the width of a difference."""
-    expected = s.eps * (s.pull + s.greatest_curvature * s.size)
+    expected = s.eps * (s.pull + s.greatest_curvature * s.extent)
     return max(expected, s.gradient_noise, s.gradient_error)
 
 
 def negligible_length(s: State) -> float:
-    return max(max(DISTANCE, FEW_DIGITS * s.eps) * s.detail, 2 * s.eps * s.size)
+    return max(max(DISTANCE, FEW_DIGITS * s.eps) * s.detail, 2 * s.eps * s.extent)
 
 
 def tolerance(s: State) -> float:
@@ -79,7 +79,7 @@ def move(s: State, w: Vectors) -> None:
         s.peak_flat = max(s.peak_flat, s.trial_least_flat)
     flat = min(s.peak_flat, 1.0) if s.peak_flat > 0 else 1.0
     s.detail = min(s.trial_least_scale, flat if s.trial_least_flat < np.inf else np.inf)
-    s.size = max(s.trial_size, s.detail)
+    s.extent = max(s.trial_size, s.detail)
     assign(w, X, 1.0, X_TRIAL)
     assign(w, EGRAD, 1.0, EGRAD_TRIAL)
     assign(w, G, 1.0, G_TRIAL)
@@ -94,7 +94,7 @@ def accept(s: State, w: Vectors) -> None:
         s.best_cost, s.best_norm = s.trial_cost, s.trial_norm
     elif s.cost <= s.best_cost:
         assign(w, X_BEST, 1.0, X)
-    s.long_steps = s.long_steps + s.stride / s.size if s.stride > s.size / 8 else s.long_steps
+    s.long_steps = s.long_steps + s.stride / s.extent if s.stride > s.extent / 8 else s.long_steps
     s.sy = dot(w, S, Y)
     if s.stride > 0 and not s.clipped:
         s.curvature = s.sy / s.stride**2
@@ -103,7 +103,7 @@ def accept(s: State, w: Vectors) -> None:
         s.greatest_curvature = max(np.sqrt(dot(w, Y, Y)) / s.stride, FADING * s.greatest_curvature)
     move(s, w)
     # Noise that was measured far from here says little.
-    if s.stride > np.sqrt(s.eps) * s.size:
+    if s.stride > np.sqrt(s.eps) * s.extent:
         s.cost_noise, s.gradient_noise = s.cost_noise / 2, s.gradient_noise / 2
     s.least_norm = min(s.least_norm, s.norm)
     s.nit, s.step_length, s.stuck, s.stage = s.nit + 1, s.stride, False, AFTER_STEP
@@ -125,7 +125,7 @@ def call_for_verdict(s: State, only_idle: bool) -> None:
 def has_diverged(s: State) -> bool:
     """Whether x has grown by more than 1 / ε², or the cost's derivatives have overflowed."""
     too_far = s.x_norm * s.eps**2 > max(s.first_x_norm, 1.0)
-    return too_far or not s.greatest_curvature * s.size * s.size < np.inf
+    return too_far or not s.greatest_curvature * s.extent * s.extent < np.inf
 
 
 def choose_next(s: State) -> None:
@@ -135,7 +135,7 @@ def choose_next(s: State) -> None:
         finish(s, CONVERGED)
         return
     if s.tol >= 0:
-        promising = s.norm <= tolerance(s) or (moved and s.step_length <= 2 * s.eps * s.size)
+        promising = s.norm <= tolerance(s) or (moved and s.step_length <= 2 * s.eps * s.extent)
     else:
         negligible = negligible_length(s)
         # Steps overstate the least curvature, and a verdict that comes too soon is wasted.
@@ -145,7 +145,7 @@ def choose_next(s: State) -> None:
         s.stage = ITERATE
     elif has_diverged(s):
         finish(s, DIVERGED)
-    elif promising or s.norm <= max(2 * s.eps * s.pull, s.gradient_error):
+    elif promising or s.norm <= max(2 * s.eps * s.pull, s.gradient_error, s.gradient_noise):
         call_for_verdict(s, False)
     elif s.nit >= s.maxiter:
         finish(s, MAX_ITERATIONS)

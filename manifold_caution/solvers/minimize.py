@@ -11,9 +11,11 @@ from .._arguments import require
 from ..caution import Mask, parse_mask
 from ..problems.bounds import apply_bounds
 from ..problems.constraints import parse_constraints
+from ..problems.differences import OutOfTime
 from ..problems.objective import Objective
 from ..problems.variables import Variables
 from .constrained import solve_constrained
+from .loop import Outcome
 from .options import Options
 from .result import Result
 from .run import Run
@@ -110,6 +112,12 @@ def minimize(
             last = run.last and run.last._replace(status=Status.INTERRUPTED)
             interrupt.result = last and run.result(last)  # type: ignore[attr-defined]
             raise
+        except OutOfTime:  # in a gradient for the constraints' methods
+            last = run.last or Outcome(x, objective.value(x), np.nan, Status.MAX_TIME)
+            result = run.result(last._replace(status=Status.MAX_TIME))
+        finally:
+            if objective.differences is not None:
+                objective.differences.deadline = np.inf  # the result may yet be asked for its jac
     if chosen.disp:
         print(result)
     return result

@@ -45,6 +45,8 @@ class Run:
         self._spared = np.zeros(self.variables.lanes, int)
         """The evaluations that were made for other problems, after each had finished."""
         self._started = time.perf_counter()
+        if objective.differences is not None:
+            objective.differences.deadline = self._started + options.max_time
 
     def _elapsed(self) -> float:
         return time.perf_counter() - self._started
@@ -105,6 +107,10 @@ class Run:
             self._iterate(solve, wanted)
         except OutOfTime:
             self.halted = Status.MAX_TIME
+            if not solve.has_started:
+                value = self.objective.value(x)
+                self.start(value, np.nan)
+                return Outcome(x, value, np.nan * value, self.halted, x * np.nan)
         except KeyboardInterrupt:
             if cost is self.objective and solve.has_started:
                 self.nit, self.last = (
@@ -151,8 +157,6 @@ class Run:
             if pending == FINISHED or self.halted is not None:
                 return
             evaluated = solve.serve(pending)
-            if evaluated and max_time < math.inf and self.objective.differences is not None:
-                self.objective.differences.deadline = self._started + max_time
 
     def result(self, outcome: Outcome) -> Result:
         rows, nit, lanes = self._rows, np.ravel(self.nit).copy(), self.variables.lanes

@@ -43,14 +43,16 @@ along the stiffest direction."""
 def begin_screen(s: State, w: Vectors) -> None:
     s.screen_left = s.screen_steps
     if s.screen_steps and (s.nit <= FEW_ITERATIONS or not s.tol >= 0):
-        # With no `tol`, the search may take as long as the run did.
+        # With no `tol`, the search may take half as long as the run did.
         thorough = s.nit <= FEW_ITERATIONS or s.cg_memory > 1
-        s.screen_left = max(
-            s.screen_steps, min(2 * s.dimension, s.max_inner) if thorough else s.nfev
-        )
+        steps = min(2 * s.dimension if thorough else s.nfev // 2, s.max_inner)
+        s.screen_left = max(s.screen_steps, steps)
     # Curvature counts when it is above the noise, and above what a symmetry's zero can show at a
     # point that is not quite stationary.
     s.shift = (3 * max(s.gradient_noise, s.eps * s.pull) / WIDEST + 2 * s.norm) / s.detail
+    if s.cg_memory == 1 and s.screen_left:
+        # k steps cannot resolve less than this, and a symmetry would only unsettle them.
+        s.shift = max(s.shift, s.greatest_curvature / (2.0 * s.screen_left) ** 2)
     _draw(s, w)
 
 
@@ -66,7 +68,7 @@ def screen(s: State, w: Vectors) -> None:
 
 def _succeed(s: State) -> None:
     # What rounding the gradient itself explains is no reason for doubt: the cost may be constant.
-    explained = max(UNCERTAINTY * s.stiffness * s.size, 100 * s.eps * s.pull)
+    explained = max(UNCERTAINTY * s.stiffness * s.extent, 100 * s.eps * s.pull)
     if s.within_noise and s.gradient_noise > explained and (s.screen_steps or s.stiffness > 0):
         give_up(s)
     else:
@@ -76,7 +78,7 @@ def _succeed(s: State) -> None:
 def after_screen(s: State) -> None:
     s.screen_left -= s.cg_steps
     if s.cg_ending == NEGATIVE_CURVATURE and s.curvature < 0:
-        try_step(s, min(s.longest_share, 1.0) * s.size / 2, ESCAPE_TRIAL)
+        try_step(s, min(s.longest_share, 1.0) * s.extent / 2, ESCAPE_TRIAL)
     else:
         _succeed(s)
 
@@ -96,7 +98,8 @@ def escape(s: State, w: Vectors) -> None:
     elif s.t > 0:
         try_step(s, -s.t, ESCAPE_TRIAL)  # a bound, or a cubic term, may close one way
     elif (
-        s.curvature * s.t > 2 * (rounding_of_gradient(s) + s.norm) and s.t < -(s.eps**0.5) * s.size
+        s.curvature * s.t > 2 * (rounding_of_gradient(s) + s.norm)
+        and s.t < -(s.eps**0.5) * s.extent
     ):
         try_step(s, -s.t / 4, ESCAPE_TRIAL)
     else:

@@ -108,7 +108,7 @@ _SETTINGS = {
     "has_exact": bool,  # whether exact Hessian products can be had
     "exact": bool,  # whether they are in use
     "dimension": int,  # the number of real coordinates
-    "longest_share": float,  # the longest step, as a multiple of `size`
+    "longest_share": float,  # the longest step, as a multiple of `extent`
 }
 _CONTROL = {
     "request": int,
@@ -146,7 +146,7 @@ _POINT = {
     "pull": float,
     "terms": float,
     "x_norm": float,
-    "size": float,  # the length of a step that would change the point altogether
+    "extent": float,  # the length of a step that would change the point altogether
     "detail": float,  # the least length on which a variable is taken to matter
     "peak_flat": float,
     "first_x_norm": float,
@@ -168,7 +168,7 @@ _PROGRESS = {
     "patience": int,
     "milestone": float,  # the gradient's norm when it last fell tenfold
     "milestone_nit": int,
-    "long_steps": float,  # the distance covered by long steps in a row, in units of `size`
+    "long_steps": float,  # the distance covered by long steps in a row, in units of `extent`
 }
 _DESCENT = {
     "pairs": int,  # how many steps the direction has learnt from
@@ -201,6 +201,9 @@ _NEWTON = {
     "watch_length": float,
     "cg_radius": float,
     "cg_target": float,
+    "cg_doubt": float,  # a residual so small that it may be mostly error
+    "cg_drift": float,  # the distance moved since then
+    "quiet": bool,  # whether the gradient may be all noise
     "cg_limit": int,
     "cg_steps": int,
     "cg_retries": int,

@@ -12,7 +12,13 @@ import numpy as np
 
 from .gradient_check import begin_check
 from .iteration import hand_over, negligible_length, rounding_of_cost, tolerance
-from .methods.conjugate_gradients import AT_BOUNDARY, OUT_OF_STEPS, begin_solve
+from .methods.conjugate_gradients import (
+    AT_BOUNDARY,
+    IN_DOUBT,
+    OUT_OF_STEPS,
+    PRODUCT_ERROR,
+    begin_solve,
+)
 from .methods.trust_regions import aim, give_up, inner_limit
 from .noise import begin_noise
 from .state import (
@@ -38,6 +44,10 @@ from .vectors import assign, clear
 
 SIGNIFICANT = 3.0
 """A quantity counts once it is this many times the root mean square of its noise."""
+QUIET = 10.0
+"""A gradient within this many times its noise may be all noise. Steps seldom land nearer."""
+TOLERANCE, LOOSEST_TOLERANCE = 64, 1e-3
+"""Success promises the first times √ε, which is 1e-6 in double precision, or else the second."""
 REACH = 1 / 32
 """The radius of the verdict's Newton step, as a share of the point's size."""
 UNRESOLVED_CONDITION = 1e13
@@ -61,7 +71,7 @@ def after_check(s: State, w: Vectors) -> None:
 
 
 def solve_newton(s: State, w: Vectors) -> None:
-    if s.resolution > REACH * s.size:
+    if s.resolution > REACH * s.extent:
         give_up(s)
     elif s.only_idle and s.norm > s.gradient_noise / s.eps**0.25:
         # Far above the noise, the method is only wandering.
@@ -74,13 +84,15 @@ def solve_newton(s: State, w: Vectors) -> None:
         target = max(target, negligible_length(s) * s.greatest_curvature / UNRESOLVED_CONDITION)
         assign(w, R, 1.0, G)
         s.shift = 0.0
-        begin_solve(s, w, target, REACH * s.size, inner_limit(s), VERDICT_STEP)
+        begin_solve(s, w, target, REACH * s.extent, inner_limit(s), VERDICT_STEP)
+        s.cg_doubt = max(s.gradient_noise, PRODUCT_ERROR * s.norm)
+        s.quiet = s.norm <= QUIET * s.gradient_noise + target
 
 
 def weigh_step(s: State, w: Vectors) -> None:
     aim(s, w)
-    s.within_noise = False
-    if s.length <= negligible_length(s):
+    if not s.quiet or (s.length <= _documented_length(s) / 2 and s.cg_ending != AT_BOUNDARY):
+        s.within_noise = s.quiet
         try_step(s, 1.0, VERDICT_TRIAL)
     else:
         begin_noise(s, w, VERDICT_SLOPE_NOISE)
@@ -89,23 +101,27 @@ def weigh_step(s: State, w: Vectors) -> None:
 def weigh_slope(s: State, w: Vectors) -> None:
     aim(s, w)
     # The norm alone would not do: noise in stiff directions could hide a soft one's error.
-    quiet = s.norm <= SIGNIFICANT * s.gradient_noise + s.cg_target
-    s.within_noise = quiet and abs(s.slope) <= SIGNIFICANT * s.slope_noise
+    s.within_noise = abs(s.slope) <= SIGNIFICANT * s.slope_noise
     try_step(s, 1.0, VERDICT_TRIAL)
 
 
+def _documented_length(s: State) -> float:
+    return min(TOLERANCE * np.sqrt(s.eps), LOOSEST_TOLERANCE) * s.detail
+
+
 def _is_negligible(s: State) -> bool:
-    longest = negligible_length(s)
+    longest, solved = negligible_length(s), s.cg_ending != AT_BOUNDARY and s.cg_ending != IN_DOUBT
     if s.monotone and s.trial_cost > s.cost:
         # A method that may not rise cannot get closer than the cost can see: some times √ε.
-        longest = max(longest, min(32 * np.sqrt(s.eps), 5e-4) * s.detail)
+        longest = max(longest, _documented_length(s) / 2)
+        solved = s.cg_ending != AT_BOUNDARY
     # The step proves nothing unless it does to the gradient what the model said. At a kink of the
     # cost, or with a wrong Hessian, it does not.
     expected = s.norm / 2 + s.cg_target
     if s.cg_ending == OUT_OF_STEPS and s.cg_memory == 1 and s.cg_steps >= s.cg_limit:
         expected = max(expected, 2 * s.residual)
     works = s.trial_norm <= expected + SIGNIFICANT * s.gradient_noise
-    return s.length <= longest and s.cg_ending != AT_BOUNDARY and works
+    return s.length <= longest and solved and works
 
 
 def judge_newton(s: State) -> None:
@@ -114,7 +130,7 @@ def judge_newton(s: State) -> None:
     could_meet_tol = s.tol >= 0 and SIGNIFICANT * s.gradient_noise < tolerance(s)
     if stationary and not could_meet_tol:
         improves = s.trial_norm < s.norm / 2 and not (s.monotone and fall < 0)
-        s.polishing = improves and not s.within_noise and s.nit < s.maxiter
+        s.polishing = improves and s.length <= _documented_length(s) and s.nit < s.maxiter
         s.within_noise, s.kept, s.stage = True, 1.0, ACCEPT if s.polishing else SADDLE_SEARCH
         return
     progress = s.cost < s.verdict_cost - rounding_of_cost(s) or s.length < 0.9 * s.verdict_length

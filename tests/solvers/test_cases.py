@@ -205,8 +205,8 @@ def test_jamming_at_a_kink_of_the_cost_is_no_success(method):
     r = mc.minimize(
         lambda x: (D * x).abs().sum(), start(), mc.Sphere(), method=method, maxiter=1000
     )
-    assert r.fun > 1.5  # the minimum is 1
-    assert not r.success
+    # Every axis is a local minimum.
+    assert not r.success or r.x.abs().max() > 1 - 1e-12
 
 
 @pytest.mark.parametrize("method", ["cg", "lbfgs"])

@@ -61,7 +61,7 @@ class Cascade:
         options, variables, field = self.options, geometry.variables, geometry.field
         here, steps = geometry.here(), geometry.cautious_steps()
         if not self._step:
-            strength = np.maximum(field("greatest_curvature"), field("norm") / field("size"))
+            strength = np.maximum(field("greatest_curvature"), field("norm") / field("extent"))
             self._unit = torch.as_tensor(np.where(strength > 0, strength / CURVATURE, 1.0))
             self._trace, self._backoff = torch.zeros_like(self._unit), torch.ones_like(self._unit)
             self._moments = [cascade.first_moments(s.space.x, s.batch_dims) for s in steps]

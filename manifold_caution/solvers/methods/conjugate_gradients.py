@@ -8,7 +8,7 @@ dimension however badly it is conditioned.
 
 import numpy as np
 
-from ..iteration import rounding_of_gradient
+from ..iteration import negligible_length, rounding_of_gradient
 from ..state import (
     CG_CONJUGATE,
     CG_NEXT,
@@ -32,10 +32,16 @@ from ..state import (
 from ..vectors import add, add_and_dot, assign, clear, dot
 
 # How a solve ends.
-SOLVED, AT_BOUNDARY, NEGATIVE_CURVATURE, OUT_OF_STEPS = range(4)
+SOLVED, AT_BOUNDARY, NEGATIVE_CURVATURE, OUT_OF_STEPS, IN_DOUBT = range(5)
 
 WIDEST = 0.1
 """The widest difference, as a share of `detail`. Truncation errs by about this share."""
+FLAT_SHARE = 1e-3
+"""A direction that leads to the boundary is left for the next step if it holds less than this share
+of the gradient. It may be a symmetry, along which a long move would only undo the rest."""
+PRODUCT_ERROR = 1e-5
+"""The share of the first residual that errors in the products can leave: ε^(1/3), for a difference
+that is wider than the best."""
 WIDTH_SLACK = 30
 """A difference is taken again if its width was this many times off the best."""
 
@@ -45,6 +51,7 @@ def begin_solve(s: State, w: Vectors, target: float, radius: float, limit: int, 
     clear(w, P)
     s.cg_target, s.cg_radius, s.cg_limit, s.then = target, radius, limit, then
     s.cg_steps, s.model_curvature, s.pairs, s.stage = 0, 0.0, 0, CG_NEXT
+    s.cg_doubt, s.cg_drift = 0.0, 0.0
     s.residual, s.signal = np.sqrt(dot(w, R, R)), s.greatest_curvature
 
 
@@ -77,7 +84,7 @@ def _best_width(s: State) -> float:
     """Balance noise / width against signal·width / detail (Moré and Wild, 2012)."""
     widest = WIDEST * s.detail
     width = np.sqrt(rounding_of_gradient(s) * s.detail / s.signal)
-    return max(width if width < widest else widest, 16 * s.eps * s.size)
+    return max(width if width < widest else widest, 16 * s.eps * s.extent)
 
 
 def _ask_product(s: State) -> None:
@@ -128,16 +135,26 @@ def step(s: State, w: Vectors, table: Table) -> None:
         _end(s, NEGATIVE_CURVATURE)
         return
     t, leaves = -slope / curvature, False
+    # Along a symmetry the curvature is zero, and dividing by it magnifies the residual's error.
+    # Where all is noise, the step is kept for the verdict to weigh. Else it would spoil the rest.
+    if s.residual <= s.cg_doubt or s.cg_drift > 0:
+        s.cg_drift += abs(t)
+    drifted = not s.cg_drift <= negligible_length(s) / 2
+    if drifted and not s.quiet:
+        _end(s, IN_DOUBT)
+        return
     if s.cg_radius < np.inf:
         pd, dd, room = dot(w, P, D), dot(w, D, D), s.cg_radius**2 - dot(w, P, P)
         leaves = not (curvature > 0 and t * (2 * pd + t * dd) < room)
-        if leaves:
+        if leaves and abs(slope) < FLAT_SHARE * s.norm:
+            t = 0.0
+        elif leaves:
             root = np.sqrt(pd * pd + dd * max(room, 0.0))
             t = ((root if slope <= 0 else -root) - pd) / dd
         add(w, P, t, D)
         s.model_curvature += t * t * curvature
-    if leaves:
-        _end(s, AT_BOUNDARY)
+    if leaves or drifted:
+        _end(s, AT_BOUNDARY if leaves else IN_DOUBT)
         return
     s.least_curvature = min(s.least_curvature, curvature)
     s.residual = np.sqrt(add_and_dot(w, R, t, HD, R))

@@ -44,14 +44,14 @@ def begin_search(s: State, w: Vectors, table: Table) -> None:
     if not t > 0 and s.curvature > 0:
         t = -s.slope / (s.curvature * s.length**2)
     elif not t > 0:
-        t = (4 * s.step_length if s.step_length > 0 else s.size / 2) / s.length
+        t = (4 * s.step_length if s.step_length > 0 else s.extent / 2) / s.length
     s.low_t, s.low_rise, s.low_slope, s.high_t = 0.0, 0.0, s.slope, np.inf
     s.best_t, s.best_rise, s.attempts, s.settling = 0.0, np.inf, 0, False
     try_step(s, min(t, _longest(s)), SEARCH_TRIAL)
 
 
 def _longest(s: State) -> float:
-    return s.longest_share * s.size / s.length
+    return s.longest_share * s.extent / s.length
 
 
 def _fail(s: State) -> None:
@@ -93,7 +93,7 @@ def judge_trial(s: State, w: Vectors) -> None:
         s.high_t, s.high_rise, s.high_slope = s.t, rise, s.trial_slope
     s.attempts += 1
     width = s.high_t - s.low_t
-    narrow = width * s.length <= s.eps * s.size or width <= s.low_t / 100
+    narrow = width * s.length <= s.eps * s.extent or width <= s.low_t / 100
     if not (narrow or s.attempts >= MAX_TRIALS or s.settling):
         t = _extrapolate(s) if width == np.inf else _interpolate(s, noise)
         try_step(s, min(t, _longest(s)), SEARCH_TRIAL)

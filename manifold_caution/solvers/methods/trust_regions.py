@@ -10,7 +10,7 @@ the next few do not get below its start: the watchdog of Chamberlain, Powell and
 
 import numpy as np
 
-from ..iteration import call_for_verdict, gain, rounding_of_cost, tolerance
+from ..iteration import call_for_verdict, gain, rounding_of_cost, rounding_of_gradient, tolerance
 from ..state import (
     ACCEPT,
     ITERATE,
@@ -36,7 +36,7 @@ from ..state import (
 )
 from ..status import DIVERGED, STALLED
 from ..vectors import assign, dot
-from .conjugate_gradients import AT_BOUNDARY, begin_solve
+from .conjugate_gradients import AT_BOUNDARY, PRODUCT_ERROR, begin_solve
 
 ACCEPTABLE, POOR, GOOD = 0.1, 0.25, 0.75
 """Shares of the model's promise at which a step is taken, and the radius shrinks or grows."""
@@ -53,7 +53,7 @@ def inner_limit(s: State) -> int:
 
 def begin_model(s: State, w: Vectors) -> None:
     if not s.radius > 0:
-        s.radius = max(s.size / 8, s.step_length)
+        s.radius = max(s.extent / 8, s.step_length)
     assign(w, D, 1.0, G)
     ask(s, PROJECTION if s.holds_all else NOTHING, MODEL_GRADIENT)
 
@@ -65,6 +65,8 @@ def solve_model(s: State, w: Vectors) -> None:
     if s.tol >= 0 or s.goal >= 0:
         share = max(share, min((s.goal if s.goal >= 0 else tolerance(s)) / s.norm, 1.0) / 2)
     s.shift = 0.0
+    # Below its own error, the residual would lead along the cost's symmetries.
+    share = max(share, PRODUCT_ERROR, min(rounding_of_gradient(s) / s.norm, 0.5))
     begin_solve(s, w, share * np.sqrt(dot(w, R, R)), s.radius, inner_limit(s), NEWTON_STEP)
 
 
@@ -88,14 +90,14 @@ def judge_step(s: State, w: Vectors) -> None:
         if s.t < 1 or (ratio < POOR and not s.clipped):
             s.radius = s.t * s.length * (1.0 if ratio >= POOR else 0.5)
         elif (ratio > GOOD or s.clipped) and s.cg_ending == AT_BOUNDARY:
-            s.radius = min(2 * s.length, s.longest_share * s.size)
+            s.radius = min(2 * s.length, s.longest_share * s.extent)
         _take(s, w, hopeless=fall < (s.trial_cost - s.watch_target) / 100)
     elif _deserves_trial(s):
         if not s.watch:
             s.watch, s.watch_length, s.best_cost = WATCHDOG_STEPS + 1, s.length, s.cost
             s.watch_target = s.cost - ACCEPTABLE * promised * (not s.clipped)
         _take(s, w, hopeless=False)
-    elif s.t * s.length > 2 * s.eps * s.size and s.slope < 0:
+    elif s.t * s.length > 2 * s.eps * s.extent and s.slope < 0:
         try_step(s, s.t / 4, NEWTON_TRIAL)
     elif s.watch:
         _retreat(s, w)
@@ -124,10 +126,10 @@ def _deserves_trial(s: State) -> bool:
 
 def _take(s: State, w: Vectors, hopeless: bool) -> None:
     # Bounds that a step has met are held until the model has been solved among them.
-    s.holds_all = s.clipped or (s.holds_all and s.cg_ending == AT_BOUNDARY)
+    s.holds_all = s.clipped or (s.holds_all and (s.watch > 0 or s.cg_ending == AT_BOUNDARY))
     s.holds_all, s.kept = s.holds_all and s.method == TRUST_REGIONS, 1.0
     if s.watch and s.trial_cost < s.watch_target:
-        s.watch, s.radius = 0, min(max(s.radius, 2 * s.watch_length), s.longest_share * s.size)
+        s.watch, s.radius = 0, min(max(s.radius, 2 * s.watch_length), s.longest_share * s.extent)
     elif s.watch == 1 or (s.watch and hopeless):
         _retreat(s, w)
         return
@@ -147,5 +149,5 @@ def _retreat(s: State, w: Vectors) -> None:
 def give_up(s: State) -> None:
     """End a run that can neither go on nor succeed."""
     # On an open manifold, infinity is where coordinates lose their digits: 1 / ε away, in ratio.
-    far = s.long_steps > -np.log(s.eps) or s.resolution > np.sqrt(s.eps) * s.size
+    far = s.long_steps > -np.log(s.eps) or s.resolution > np.sqrt(s.eps) * s.extent
     finish(s, DIVERGED if far else STALLED)

@@ -96,12 +96,11 @@ def _limits(bounds: Any, shape: tuple[int, ...], name: str) -> tuple[np.ndarray,
 
 def _shaped(side: Any, default: float, shape: tuple[int, ...], name: str) -> np.ndarray:
     entries = np.array(side, dtype=object)
-    limit: np.ndarray = np.array([default if entry is None else entry for entry in entries.flat], dtype=float)
+    limit = np.array([default if entry is None else entry for entry in entries.flat], dtype=float)
     limit = limit.reshape(entries.shape)
     trailing = shape[max(len(shape) - limit.ndim, 0) :]
-    if limit.ndim <= len(shape) and all(
-        ours in (1, theirs) for ours, theirs in zip(limit.shape, trailing, strict=True)
-    ):
+    given: tuple[int, ...] = limit.shape
+    if len(given) <= len(shape) and all(a in (1, b) for a, b in zip(given, trailing, strict=True)):
         return limit
     for flattened in (shape, shape[1:]):  # the second is one problem of a batch
         if limit.shape == (np.prod(flattened),):

@@ -81,7 +81,7 @@ def solve_augmented(
     """Minimize the Lagrangian, update its multipliers, and repeat until they settle."""
     cost, gradient = objective.value_and_gradient(x)
     lanes, lagrangian, gauge = rows.variables.lanes, Lagrangian(objective, rows, x), Gauge(rows, x)
-    grad_norm = _gradient_norm(gauge.point, gradient)
+    grad_norm: Lanes = _gradient_norm(gauge.point, gradient)
     run.start(cost, grad_norm)
     nearby = Point(rows.variables, gauge.random_step(gauge.reach / 4, SLOPE_SAMPLES))
     further = np.nan_to_num(_gradient_norm(nearby, objective.gradient(nearby.x)), posinf=0)
@@ -112,13 +112,13 @@ def solve_augmented(
                 statuses = np.where(wanted, outcome.status, statuses)
         after = Gauge(rows, y, gauge.peaks)
         terms = lagrangian.terms(after.values)
-        error = after.distance(terms.errors)
+        error, travel = after.distance(terms.errors), on_host((y - x).norm(dim=-1))
         # A round does not take a negligible step, so a higher penalty would only spoil λ.
-        is_still = thorough & (y == x).all(-1).numpy(force=True)
+        is_still = thorough & (travel == 0)
         error = np.where(is_still & (error <= DISTANCE * after.detail), 0, error)
         # In the old units, since a row that has run away has grown steeper too.
         violation = gauge.distance(rows.violations(after.values))
-        columns = going, statuses, violation, error, gauge.distance(terms.errors)
+        columns = going, statuses, violation, error, gauge.distance(terms.errors), travel
         rounds = zip(schedules, *map(np.ravel, columns), strict=True)
         verdicts = [
             bool(goes) and schedule.accepts(Round(Status(int(status)), *lengths))
@@ -126,14 +126,14 @@ def solve_augmented(
         ]
         kept = np.reshape(verdicts, lanes)[()]
         if kept.any():
-            x, grad_norm = pick(kept, y, x), np.where(kept, norms, grad_norm)[()]
+            x, grad_norm = pick(kept, y, x), np.where(kept, norms, grad_norm)
             lagrangian.multipliers = pick(kept, terms.multipliers, lagrangian.multipliers)
             gauge = after if torch.equal(x, y) else Gauge(rows, x, gauge.peaks)
             cost = lagrangian.shown_cost(x)
     is_feasible = gauge.distance(rows.violations(gauge.values)) == 0
-    unfinished: Lanes = run.halted or np.where(is_feasible, Status.STALLED, Status.INFEASIBLE)
-    status: Lanes = np.where(each("status") == Status.RUNNING, unfinished, each("status"))[()]
-    return Outcome(x, cost, grad_norm, status), lagrangian.multipliers
+    unfinished = run.halted or np.where(is_feasible, Status.STALLED, Status.INFEASIBLE)
+    status: Lanes = np.where(each("status") == Status.RUNNING, unfinished, each("status"))
+    return Outcome(x, cost, grad_norm[()], status[()]), lagrangian.multipliers
 
 
 def _gradient_norm(point: Point, egrad: Tensor) -> Lanes:

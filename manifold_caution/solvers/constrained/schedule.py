@@ -19,7 +19,7 @@ BLOW_UP = 10.0
 FORCING = 1e-2
 """An early round may leave this share of the last error, as an inexact Newton method does."""
 STAGNATION = 0.9
-"""A round that leaves more of the error than this may be on a saddle of the violation."""
+"""A short round that leaves more of the error than this may be on a saddle of the violation."""
 
 
 class Round(NamedTuple):
@@ -31,6 +31,8 @@ class Round(NamedTuple):
     """The violation, or more where a row that is not active still has a multiplier."""
     comparable_error: float
     """The same in the units of the last round's error, since the rows' slopes have changed."""
+    travel: float
+    """How far the point moved."""
 
     @property
     def is_feasible(self) -> bool:
@@ -82,7 +84,8 @@ class Schedule:
         elif not ended.is_feasible and ended.comparable_error > CONTRACTION * self._error:
             self._stiffen(Status.INFEASIBLE)
         is_close = ended.error <= self.eps**0.5 * self.reach
-        self.is_thorough = is_close or ended.comparable_error > STAGNATION * self._error
+        is_stuck = ended.comparable_error > STAGNATION * self._error and ended.travel < ended.error
+        self.is_thorough = is_close or is_stuck
         self._violation, self._error = ended.violation, ended.error
         return True
 

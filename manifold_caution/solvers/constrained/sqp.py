@@ -35,6 +35,8 @@ PATIENCE = 5
 """How many tests may fail, with no measurable gain in between, before the method gives up."""
 ITERATIONS, ITERATIONS_PER_AXIS = 200, 20
 """When to give way to the Lagrangian. BFGS needs a few iterations to learn each direction."""
+RIDGE = 1e-4
+"""A ridge this high bounds the condition number near eps^(-1/4), which any subproblem survives."""
 RESTORATIONS = 12
 """Chord steps back to the constraints. From 1/4 away, each gains a factor of about 4."""
 
@@ -101,6 +103,10 @@ class SQP:
             # What is left of the violations is below the tolerance, and yet inconsistent.
             values = np.where(self.problem.is_equality, 0, np.maximum(here.sample.values, 0))
             found = subproblem.solve(here, self.bfgs.matrix, here.gradient, values)
+            if found is None:  # now a zero step meets the rows, so the matrix is at fault
+                ridge = RIDGE * self.bfgs.matrix.max(initial=0) * np.eye(len(here.gradient))
+                self.bfgs.matrix = self.bfgs.matrix + ridge
+                found = subproblem.solve(here, self.bfgs.matrix, here.gradient, values)
         return found
 
     def _take_elastic_step(self) -> Status:
@@ -215,7 +221,7 @@ class SQP:
             return Status.STALLED
         curvature = Curvature(here, estimate.multipliers, self._held(estimate), lengths)
         self.bfgs = DampedBFGS(curvature.convexified(self.bfgs.matrix), is_guess=False)
-        newton = self._subproblem()
+        measured, newton = self.bfgs.matrix, self._subproblem()
         if newton is None:
             return self._take_elastic_step()
         self.multipliers = newton.multipliers
@@ -226,7 +232,7 @@ class SQP:
             if self._is_spent():
                 return Status.MAX_ITERATIONS
             return Status.RUNNING if self._search(newton) else Status.STALLED
-        if curvature.has_kink:
+        if curvature.has_kink or self.bfgs.matrix is not measured:  # a ridge shortens the step
             return Status.STALLED
         self.weights = WEIGHT_MARGIN * abs(newton.multipliers)
         if (escape := self._escape(curvature)) is not None:

@@ -79,7 +79,7 @@ def cost_share(run: Callable[[], Any]) -> float:
     """Return the share of our time that goes to the user's functions and to autograd."""
     from unittest.mock import patch
 
-    from manifold_caution.solvers.objective import Objective
+    from manifold_caution.problems.objective import Objective
 
     inside = 0.0
 
@@ -93,8 +93,8 @@ def cost_share(run: Callable[[], Any]) -> float:
 
         return call
 
-    def build(fun: Callable, variables: Any, args: Any, jac: Any, hessp: Any) -> Objective:
-        return Objective(timed(fun), variables, args, jac and timed(jac), hessp)
+    def build(fun: Callable, variables: Any, args: Any, jac: Any, *rest: Any) -> Objective:
+        return Objective(timed(fun), variables, args, jac and timed(jac), *rest)
 
     with (
         patch.dict(mc.minimize.__globals__, Objective=build),

@@ -56,4 +56,4 @@ def test_imports_point_one_way():
             ):
                 target = (node.module or node.names[0].name).split(".")[0]
                 assert LAYERS.index(target) < LAYERS.index(parts[0]), path
-                assert (parts[0], target) != ("solvers", "optim"), path
+                assert (parts[0], target) not in (("solvers", "optim"), ("optim", "problems")), path

@@ -65,7 +65,10 @@ def judge_check(s: State, w: Vectors) -> None:
         return
     curvature = np.sqrt(dot(w, Y, Y)) / s.stride
     if s.samples == 0 and curvature < np.inf and not s.clipped:
-        s.greatest_curvature, s.least_curvature = curvature, min(s.least_curvature, curvature)
+        # Extremes from earlier steps may be stale, and this step may be too long to be local.
+        known = s.greatest_curvature if s.greatest_curvature > 0 else np.inf
+        s.greatest_curvature = min(curvature, known)
+        s.least_curvature = min(curvature, s.least_curvature)
     # A wrong slope's error grows in proportion to the step. Noise does not grow, and the higher
     # orders of a right gradient grow faster.
     excess = _excess(s, w) if s.trial_cost != s.cost else 0.0

@@ -41,7 +41,7 @@ LARGEST_COMPILED = 2**18
 FULL_MEMORY = (256, 2**23)
 """Conjugate gradients remember every direction up to this dimension, at which that costs about as
 much as a cheap gradient, and up to this many numbers in the whole batch."""
-LONGEST_STEP = (4.0, 0.5)
+LONGEST_STEP = (4.0, 2.0)
 """The longest step as a multiple of the point's size: under the ambient metric, and under another.
 There, a longer one can end at the manifold's edge, where the cost is flat and tells nothing."""
 
@@ -94,7 +94,11 @@ class Solve:
         settings = options.settings(variables, cost) | settings
         settings |= {"dimension": n, "cg_memory": max(n, 2) if small else 1, "eps": cost.eps}
         ambient = all(block.manifold.has_ambient_coordinates for block in variables.blocks)
-        settings |= {"longest_share": LONGEST_STEP[not ambient], "recorded": settings["nit"]}
+        settings |= {
+            "longest_share": LONGEST_STEP[not ambient],
+            "is_open": not ambient,
+            "recorded": settings["nit"],
+        }
         for name, value in settings.items():
             states[name] = value
         states["request"] = np.where(wanted, NOTHING, FINISHED)

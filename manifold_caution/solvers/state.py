@@ -108,6 +108,7 @@ _SETTINGS = {
     "has_exact": bool,  # whether exact Hessian products can be had
     "exact": bool,  # whether they are in use
     "dimension": int,  # the number of real coordinates
+    "is_open": bool,  # whether a metric may put the edge of the set at infinity
     "longest_share": float,  # the longest step, as a multiple of `extent`
 }
 _CONTROL = {
@@ -168,7 +169,7 @@ _PROGRESS = {
     "patience": int,
     "milestone": float,  # the gradient's norm when it last fell tenfold
     "milestone_nit": int,
-    "long_steps": float,  # the distance covered by long steps in a row, in units of `extent`
+    "long_steps": float,  # the distance covered by long steps, in units of `extent`
 }
 _DESCENT = {
     "pairs": int,  # how many steps the direction has learnt from

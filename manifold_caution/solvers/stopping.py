@@ -50,9 +50,10 @@ TOLERANCE, LOOSEST_TOLERANCE = 64, 1e-3
 """Success promises the first times √ε, which is 1e-6 in double precision, or else the second."""
 REACH = 1 / 32
 """The radius of the verdict's Newton step, as a share of the point's size."""
-UNRESOLVED_CONDITION = 1e13
-"""The Newton step is solved until no direction can hide an error, up to this condition number.
-Beyond it, double precision leaves less than three digits of such a direction."""
+CONDITIONS = (1e13, 1e24)
+"""The Newton step is solved until no direction can hide an error, up to this condition number: in
+many dimensions, where more would leave under three digits, and in few, where variables in different
+units can be resolved far beyond that."""
 MAX_FRUITLESS = 6
 """The run gives up after this many verdicts in a row with no lower cost or shorter step."""
 
@@ -81,7 +82,8 @@ def solve_newton(s: State, w: Vectors) -> None:
         # A soft direction's error shows only in the residual's last digits, below the noise of
         # stiff ones. But in many dimensions, a residual far below the noise is out of reach.
         target = s.gradient_noise * (1e-4 if s.cg_memory > 1 else 0.1)
-        target = max(target, negligible_length(s) * s.greatest_curvature / UNRESOLVED_CONDITION)
+        condition = CONDITIONS[1] if s.cg_memory > 1 else CONDITIONS[0]
+        target = max(target, negligible_length(s) * s.greatest_curvature / condition)
         assign(w, R, 1.0, G)
         s.shift = 0.0
         begin_solve(s, w, target, REACH * s.extent, inner_limit(s), VERDICT_STEP)

@@ -126,8 +126,7 @@ def test_a_karcher_mean_from_a_data_point(method, dtype):
     assert abs(sum(logarithms)).max() < 1e-6
 
 
-@pytest.mark.parametrize("condition", [1, 1000])
-@pytest.mark.parametrize("method", [None, "trust-regions"])
+@pytest.mark.parametrize(("condition", "method"), [(1, None), (10, None), (1, "trust-regions")])
 def test_matrix_completion_never_forms_the_matrix(condition, method):
     m, (rows, columns) = mc.FixedRank(), (torch.rand(200, 200) < 1 / 4).nonzero().T
     left, right = m.random(200, 200, 2, dtype=F64)

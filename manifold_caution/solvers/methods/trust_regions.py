@@ -150,4 +150,4 @@ def give_up(s: State) -> None:
     """End a run that can neither go on nor succeed."""
     # On an open manifold, infinity is where coordinates lose their digits: 1 / ε away, in ratio.
     far = s.long_steps > -np.log(s.eps) or s.resolution > np.sqrt(s.eps) * s.extent
-    finish(s, DIVERGED if far else STALLED)
+    finish(s, DIVERGED if far and s.is_open else STALLED)

@@ -111,7 +111,7 @@ class Objective(Differentiable):
             costs[:] = cost
         if type(gradient) is not np.ndarray or gradient.shape != shape or gradient.dtype != dtype:
             gradient = self.variables.from_user(gradient, "jac's result").numpy()
-        return np.require(gradient, np.float64, "CAW").reshape(points.shape)
+        return np.require(gradient, np.float64, ("C", "A", "W")).reshape(points.shape)
 
     def value(self, x: Tensor) -> Lanes:
         output = self._call(self.variables.to_user(x))
@@ -184,13 +184,13 @@ class Objective(Differentiable):
 
     def hessian(self, x: Tensor, autograd: bool) -> Product | None:
         variables = self.variables
-        if self.hessp is not None:
+        if (hessp := self.hessp) is not None:
             point = Point(variables, x)
             egrad = self.gradient(x) if self.riemannian else x
 
             def given(v: Tensor) -> Tensor:
                 with torch.enable_grad():
-                    output = self.hessp(variables.to_user(x), variables.to_user(v), *self.args)
+                    output = hessp(variables.to_user(x), variables.to_user(v), *self.args)
                 product = variables.from_user(output, "hessp's result")
                 if not self.riemannian:
                     return product

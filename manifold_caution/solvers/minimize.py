@@ -64,7 +64,8 @@ def minimize(
         tol: A bound on the gradient's norm, tightened in proportion if the cost varies by less
             than 1. By default the run stops when a Newton step is under 1e-8 of the point's size.
             Either way it succeeds once the measured noise allows no more.
-        maxiter: The most iterations: by default 10000, or 1000 for "trust-regions" and "atlas".
+        maxiter: The most iterations: by default 10000, or 1000 for "trust-regions" and "atlas",
+            and 1000 more once the default method has handed over.
         callback: Called after each iteration with the point, or with a `Result` if its parameter
             is named `intermediate_result`. It may raise StopIteration.
         bounds: SciPy's `Bounds`, or a (low, high) pair for each entry.

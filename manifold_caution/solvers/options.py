@@ -70,7 +70,7 @@ class Options:
         self.adapts = self.asked in (None, "sqp")
         self.name = "lbfgs" if self.adapts else str(self.asked)
         self.method = METHODS[self.name]
-        values = self.method.options | _SHARED | _SCIPY_OPTIONS
+        values: dict[str, Any] = self.method.options | _SHARED | _SCIPY_OPTIONS
         if self.adapts:
             values |= METHODS["trust-regions"].options
         require(isinstance(options, Mapping | None), "options", options, "a dict")

@@ -41,7 +41,7 @@ class Run:
         self.nit: Lanes = np.zeros(self.variables.lanes, int)[()]
         self.halted: Status | None = None
         self.last: Outcome | None = None
-        self._rows = np.full((math.prod(self.variables.lanes), 128, len(HISTORY)), np.nan)
+        self._rows = np.full((math.prod(self.variables.lanes), 128, len(HISTORY.descr)), np.nan)
         self._spared = np.zeros(self.variables.lanes, int)
         """The evaluations that were made for other problems, after each had finished."""
         self._started = time.perf_counter()
@@ -102,6 +102,8 @@ class Run:
         With a `goal`, stop at that norm of the gradient, with no verdict.
         """
         settings = {"nit": self.nit, "goal": np.nan if goal is None else goal}
+        if cost is not self.objective:
+            settings["adapts"] = False  # a penalty on inequalities has no second derivative
         solve = Solve(cost, x, wanted, self.options, settings)
         try:
             self._iterate(solve, wanted)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from . import gradient_check, iteration, noise, saddles, stopping
+from . import edge, gradient_check, iteration, noise, saddles, stopping
 from .methods import atlas, conjugate_gradients, directions, line_search, trust_regions
 from .state import (
     ACCEPT,
@@ -19,6 +19,8 @@ from .state import (
     CHECK_DIRECTION,
     CHECK_TRIAL,
     CHOOSE_NEXT,
+    EDGE_DIRECTION,
+    EDGE_TRIAL,
     ESCAPE_TRIAL,
     ITERATE,
     LEARN_SCALE,
@@ -54,7 +56,7 @@ from .status import NOT_FINITE
 from .vectors import clear
 
 MODULES = (
-    *(gradient_check, iteration, noise, saddles, stopping),
+    *(edge, gradient_check, iteration, noise, saddles, stopping),
     *(atlas, conjugate_gradients, directions, line_search, trust_regions),
 )
 """Where the decisions are."""
@@ -158,6 +160,10 @@ def decide(s: State, w: Vectors, table: Table) -> None:
         saddles.after_screen(s)
     elif stage == ESCAPE_TRIAL:
         saddles.escape(s, w)
+    elif stage == EDGE_DIRECTION:
+        edge.try_direction(s)
+    elif stage == EDGE_TRIAL:
+        edge.judge_trial(s, w)
 
 
 def record(s: State, history: Table, now: float) -> None:

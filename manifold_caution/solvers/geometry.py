@@ -12,6 +12,7 @@ from ..problems.objective import Differentiable, Lanes, Product
 from ..problems.point import Point, on_host
 from .iteration import FEW_DIGITS
 from .state import (
+    AMBIENT_DESCENT,
     CORRECTION,
     DIFFERENCE,
     EGRAD,
@@ -159,6 +160,12 @@ class TorchGeometry:
         self.direct(
             lanes, self._face(here.each("coordinates", here.x * self._only(lanes, self.read(D))))
         )
+
+    def descend_ambiently(self) -> None:
+        lanes, egrad = self.asking(AMBIENT_DESCENT), self.read(EGRAD)
+        unit = egrad / egrad.abs().amax(-1, keepdim=True).clamp_min(torch.finfo(egrad.dtype).tiny)
+        d = self._face(self.here().each("coordinates", self._only(lanes, -unit)))
+        self.direct(lanes, d)
 
     def mask(self) -> None:
         lanes, steps = self.asking(MASK), self.cautious_steps()

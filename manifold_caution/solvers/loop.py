@@ -16,6 +16,7 @@ from .geometry import TorchGeometry
 from .methods.line_search import WINDOW
 from .options import Options
 from .state import (
+    AMBIENT_DESCENT,
     CASCADE,
     CORRECTION,
     EGRAD,
@@ -199,6 +200,7 @@ class Solve:
 _GEOMETRY: dict[int, Callable[[TorchGeometry], Any]] = {
     PROJECTION: TorchGeometry.project,
     PERTURBATION: TorchGeometry.perturb,
+    AMBIENT_DESCENT: TorchGeometry.descend_ambiently,
     MASK: TorchGeometry.mask,
     PRECONDITIONER: TorchGeometry.precondition,
     PRODUCT: TorchGeometry.multiply,

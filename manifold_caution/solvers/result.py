@@ -106,6 +106,9 @@ class Result:
             raise KeyError(name)
         return getattr(self, name)
 
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self.keys() else default
+
     def keys(self) -> list[str]:
         return [*(name for name in vars(self) if not name.startswith("_")), "jac", "history"]
 

@@ -124,7 +124,8 @@ class Run:
         field = solve.geometry.field
         self.nit, self.method = field("nit").copy()[()], _NAMES[solve.states["method"].max()]
         self._spared += field("nfev").max() - field("nfev")
-        if self.halted is not Status.MAX_TIME or cost is not self.objective:
+        uphill = self.halted is Status.MAX_TIME or field("watch").any()
+        if not uphill or cost is not self.objective:
             return solve.outcome(self.halted)
         best = solve.outcome(self.halted, best=True)
         self._write(wanted, cost=best.cost, grad_norm=best.grad_norm)

@@ -7,6 +7,7 @@ chance that the vector missed it (Royer, O'Neill and Wright, 2020).
 
 import numpy as np
 
+from .edge import conclude
 from .iteration import PATIENCE, rounding_of_cost, rounding_of_gradient
 from .methods.conjugate_gradients import NEGATIVE_CURVATURE, WIDEST, begin_solve
 from .methods.trust_regions import give_up
@@ -35,6 +36,8 @@ MISS_CHANCE = 1e-3
 FEW_ITERATIONS = 3
 """Descent seldom ends on a saddle, but a user may well start on one. A run as short as this gets
 the longest search."""
+UNDERFLOW = 1e-150
+"""The squares of a gradient this small vanish, so its norm proves nothing."""
 UNCERTAINTY = 1e-3
 """Noise excuses nothing if it leaves the minimum uncertain by this share of the point's size, even
 along the stiffest direction."""
@@ -69,14 +72,19 @@ def screen(s: State, w: Vectors) -> None:
 def _succeed(s: State) -> None:
     # What rounding the gradient itself explains is no reason for doubt: the cost may be constant.
     explained = max(UNCERTAINTY * s.stiffness * s.extent, 100 * s.eps * s.pull)
-    if s.within_noise and s.gradient_noise > explained and (s.screen_steps or s.stiffness > 0):
+    if s.stiffness == 0 and s.cg_steps == 0:  # at a vertex, only the multipliers' signs matter
+        explained = UNCERTAINTY * s.pull
+    underflows = 0 < abs(s.cost) < UNDERFLOW and s.stiffness < UNDERFLOW
+    if underflows or (
+        s.within_noise and s.gradient_noise > explained and (s.screen_steps or s.stiffness > 0)
+    ):
         give_up(s)
     else:
-        finish(s, CONVERGED)
+        conclude(s, CONVERGED)
 
 
 def after_screen(s: State) -> None:
-    s.screen_left -= s.cg_steps
+    s.screen_left, s.blocked = s.screen_left - s.cg_steps, False
     if s.cg_ending == NEGATIVE_CURVATURE and s.curvature < 0:
         try_step(s, min(s.longest_share, 1.0) * s.extent / 2, ESCAPE_TRIAL)
     else:
@@ -88,20 +96,22 @@ def escape(s: State, w: Vectors) -> None:
     fall, noise, first_order = s.cost - s.trial_cost, rounding_of_cost(s), abs(dot(w, G, S))
     if abs(fall) <= noise and not (s.monotone and fall < 0):
         fall, noise = -dot(w, G_TRIAL, S) / 2, 2 * rounding_of_gradient(s) * s.stride
+    shortest = max(np.sqrt(s.eps) * s.detail, s.eps * s.extent)
     if fall > noise + 2 * first_order and s.stride > 0:
         if s.nit >= s.maxiter:
             finish(s, MAX_ITERATIONS)
             return
         s.least_norm, s.patience, s.radius, s.kept = np.inf, PATIENCE, 0.0, 1.0
-        s.stage = ACCEPT
+        s.holds_all, s.stage = False, ACCEPT
         s.milestone, s.milestone_nit, s.verdict_length = s.trial_norm, s.nit, np.inf
     elif s.t > 0:
+        s.blocked = s.blocked or s.clipped
         try_step(s, -s.t, ESCAPE_TRIAL)  # a bound, or a cubic term, may close one way
-    elif (
-        s.curvature * s.t > 2 * (rounding_of_gradient(s) + s.norm)
-        and s.t < -(s.eps**0.5) * s.extent
-    ):
+    elif s.curvature * s.t > 2 * (s.gradient_noise + s.norm) and -s.t > 4 * shortest:
         try_step(s, -s.t / 4, ESCAPE_TRIAL)
+    elif s.blocked and not s.holds_all:
+        s.holds_all = True  # look again among the directions that no bound is in the way of
+        _draw(s, w)
     else:
         # That curvature was not real. Look for any that is greater.
         s.shift = -4 * s.curvature

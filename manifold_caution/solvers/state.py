@@ -41,7 +41,8 @@ PROJECTION = 32  # project D on the tangent space, and measure its `length`
 MASK = 64  # the same, through the masks
 PRECONDITIONER = 128  # apply the preconditioner to D
 CASCADE = 256  # put Atlas's step in D
-FINISHED = 512
+AMBIENT_DESCENT = 512  # put the tangent part of −∇f in D, as if the metric were the ambient one
+FINISHED = 1024
 
 # Stages: where the decisions go on. `decide.py` has the function for each.
 (
@@ -79,7 +80,9 @@ FINISHED = 512
     SADDLE_START,
     SADDLE_FOUND,
     ESCAPE_TRIAL,
-) = range(34)
+    EDGE_DIRECTION,
+    EDGE_TRIAL,
+) = range(36)
 
 # Methods and line searches.
 GRADIENT_DESCENT, MOMENTUM, CONJUGATE_GRADIENT, BARZILAI_BORWEIN, LBFGS, TRUST_REGIONS, ATLAS = (
@@ -217,11 +220,13 @@ _NEWTON = {
     "judging": bool,  # whether the Newton step is the verdict's
     "only_idle": bool,  # whether nothing but a lack of progress called for the verdict
     "within_noise": bool,
+    "conclusion": int,  # the status, unless the point is at the manifold's edge
     "fruitless": int,  # verdicts in a row that have made no progress
     "verdict_cost": float,
     "verdict_length": float,
     "samples": int,
     "screen_left": int,
+    "blocked": bool,  # whether a bound cut a step along negative curvature
     "check_t": float,
     "check_excess": float,
 }

@@ -14,9 +14,8 @@ from .gradient_check import begin_check
 from .iteration import hand_over, negligible_length, rounding_of_cost, tolerance
 from .methods.conjugate_gradients import (
     AT_BOUNDARY,
-    IN_DOUBT,
-    OUT_OF_STEPS,
     PRODUCT_ERROR,
+    SOLVED,
     begin_solve,
 )
 from .methods.trust_regions import aim, give_up, inner_limit
@@ -54,6 +53,9 @@ CONDITIONS = (1e13, 1e24)
 """The Newton step is solved until no direction can hide an error, up to this condition number: in
 many dimensions, where more would leave under three digits, and in few, where variables in different
 units can be resolved far beyond that."""
+BELOW_NOISE = (0.1, 1e-4)
+"""It also ends at this share of the noise. A soft direction's error shows only in the residual's
+last digits, below the noise of stiff ones. In many dimensions that is out of reach."""
 MAX_FRUITLESS = 6
 """The run gives up after this many verdicts in a row with no lower cost or shorter step."""
 
@@ -75,13 +77,11 @@ def solve_newton(s: State, w: Vectors) -> None:
     if s.resolution > REACH * s.extent:
         give_up(s)
     elif s.only_idle and s.norm > s.gradient_noise / s.eps**0.25:
-        # Far above the noise, the method is only wandering.
+        # With a quarter of its digits above the noise, the method is only wandering.
         hand_over(s)
         s.judging, s.pairs, s.stage = False, 0, ITERATE
     else:
-        # A soft direction's error shows only in the residual's last digits, below the noise of
-        # stiff ones. But in many dimensions, a residual far below the noise is out of reach.
-        target = s.gradient_noise * (1e-4 if s.cg_memory > 1 else 0.1)
+        target = s.gradient_noise * (BELOW_NOISE[1] if s.cg_memory > 1 else BELOW_NOISE[0])
         condition = CONDITIONS[1] if s.cg_memory > 1 else CONDITIONS[0]
         target = max(target, negligible_length(s) * s.greatest_curvature / condition)
         assign(w, R, 1.0, G)
@@ -93,7 +93,12 @@ def solve_newton(s: State, w: Vectors) -> None:
 
 def weigh_step(s: State, w: Vectors) -> None:
     aim(s, w)
-    if not s.quiet or (s.length <= _documented_length(s) / 2 and s.cg_ending != AT_BOUNDARY):
+    # In many dimensions, nearly flat directions make the step drift by more than is negligible.
+    if s.cg_memory > 1:
+        short = s.length <= negligible_length(s) and s.cg_ending == SOLVED
+    else:
+        short = s.length <= _documented_length(s) / 2 and s.cg_ending != AT_BOUNDARY
+    if short or not s.quiet:
         s.within_noise = s.quiet
         try_step(s, 1.0, VERDICT_TRIAL)
     else:
@@ -112,17 +117,14 @@ def _documented_length(s: State) -> float:
 
 
 def _is_negligible(s: State) -> bool:
-    longest, solved = negligible_length(s), s.cg_ending != AT_BOUNDARY and s.cg_ending != IN_DOUBT
+    longest, solved = negligible_length(s), s.cg_ending == SOLVED
     if s.monotone and s.trial_cost > s.cost:
         # A method that may not rise cannot get closer than the cost can see: some times √ε.
         longest = max(longest, _documented_length(s) / 2)
-        solved = s.cg_ending != AT_BOUNDARY
+        solved = s.cg_ending != AT_BOUNDARY and s.residual <= s.cg_doubt
     # The step proves nothing unless it does to the gradient what the model said. At a kink of the
     # cost, or with a wrong Hessian, it does not.
-    expected = s.norm / 2 + s.cg_target
-    if s.cg_ending == OUT_OF_STEPS and s.cg_memory == 1 and s.cg_steps >= s.cg_limit:
-        expected = max(expected, 2 * s.residual)
-    works = s.trial_norm <= expected + SIGNIFICANT * s.gradient_noise
+    works = s.trial_norm <= s.norm / 2 + s.cg_target + SIGNIFICANT * s.gradient_noise
     return s.length <= longest and solved and works
 
 

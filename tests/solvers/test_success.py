@@ -103,6 +103,66 @@ def test_a_degenerate_minimum_is_found(power, centre):
     assert (r.x - centre).abs().max() < 1e-6
 
 
+@pytest.mark.parametrize(("dtype", "least"), [(F64, 1e-16), (F64, 1e-30), (torch.float32, 1e-12)])
+def test_the_edge_of_an_open_manifold_is_not_taken_for_a_minimum(dtype, least):
+    x0 = tensor(least, 2, dtype=dtype).diag()
+    r = mc.minimize(lambda x: (x - torch.eye(2)).square().sum(), x0, mc.PositiveDefinite())
+    assert r.success
+    assert r.fun < 1e-10
+
+
+@pytest.mark.parametrize("manifold", [mc.Box(0, 1), mc.Simplex()])
+def test_differences_succeed_at_a_vertex(manifold):
+    r = mc.minimize(lambda x: ((x - [3, -1]) ** 2).sum(), [0.5, 0.5], manifold)
+    assert r.success
+    assert r.x.tolist() == [1, 0]
+
+
+def test_a_newton_step_that_was_cut_short_proves_nothing():
+    d, x0 = np.r_[1, np.logspace(5, 11, 299)], np.r_[1.01, np.full(299, 1 + 1e-9)]
+    settings = {"jac": lambda x: d * (x - 1), "options": {"max_inner": 50}, "maxiter": 100}
+    r = mc.minimize(lambda x: d @ (x - 1) ** 2 / 2, x0, mc.Euclidean(), **settings)
+    assert not r.success or abs(r.x - 1).max() < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("centre", "settings"),
+    [
+        (1.7e9, {}),
+        (0, {"hessp": lambda x, v: 8 * x * x * v}),
+        (0, {"options": {"preconditioner": lambda x, v: v * x * x}}),
+    ],
+)
+def test_a_maximum_is_left_despite_an_offset_or_a_misleading_model(centre, settings):
+    r = mc.minimize(
+        lambda x: ((x - centre) ** 2 - 1).square().sum(), tensor(centre), mc.Euclidean(), **settings
+    )
+    assert r.fun < 1e-10
+
+
+def test_curvature_that_a_bound_blocks_hides_no_other():
+    def cost(x):
+        return 10 * x[0] * x[1] + x[0] ** 2 + x[1] ** 2 - 0.1 * x[2] ** 2
+
+    assert mc.minimize(cost, tensor(0, 0, 0), mc.Box([0, 0, -1], 1)).fun == pytest.approx(-0.1)
+
+
+def test_a_gradient_that_underflows_is_no_success():
+    assert not mc.minimize(lambda x: (-x).exp().sum(), tensor(0), mc.Euclidean()).success
+
+
+@pytest.mark.parametrize("rules", [(), {"type": "ineq", "fun": lambda x: x[0] + 2}])
+def test_tol_is_tightened_for_a_flat_cost(rules):
+    r = mc.minimize(
+        lambda x: 1e-9 * (x - 1).square().sum(),
+        tensor(0, 0),
+        mc.Euclidean(),
+        tol=1e-6,
+        constraints=rules,
+    )
+    assert (r.x - 1).abs().max() < 1e-5
+
+
 def test_a_cost_that_ignores_its_argument_is_an_error():
     layer = torch.nn.Linear(3, 1)
     with pytest.raises(TypeError, match=r"torch\.func\.functional_call"):

@@ -281,7 +281,7 @@ class SQP:
         slopes = gradient @ axes
         excess = np.where(abs(slopes) > noise, slopes, 0)
         if self.run.tol is not None:
-            return bool(np.linalg.norm(axes @ excess / here.scales) <= self.run.tol)
+            return bool(np.linalg.norm(axes @ excess / here.scales) <= self._tightened_tol())
         return self.tolerance.is_negligible(axes @ (excess / stiffness))
 
     def _escape(self, curvature: Curvature) -> tuple[Sample, Array] | None:
@@ -337,7 +337,12 @@ class SQP:
         is_complementary = self.tolerance.holds(
             np.where(found.multipliers != 0, -abs(values), values)
         )
-        return is_complementary and self.here.grad_norm(found.multipliers) <= self.run.tol
+        return is_complementary and self.here.grad_norm(found.multipliers) <= self._tightened_tol()
+
+    def _tightened_tol(self) -> float:
+        """Return `tol`, tightened for a cost so flat that every point has a small gradient."""
+        variation = max(self.bfgs.matrix.max(initial=0), np.linalg.norm(self.here.gradient))
+        return self.run.tol * min(variation, 1.0)
 
     def _is_near(self) -> bool:
         """Return whether a failed search is more likely the Hessian's fault than the rows'."""

@@ -87,12 +87,20 @@ def _best_width(s: State) -> float:
     return max(width if width < widest else widest, 16 * s.eps * s.extent)
 
 
+def _is_exact(s: State) -> bool:
+    # The search for a saddle trusts only the gradient: a user's Hessian may be Gauss and Newton's.
+    return s.exact and s.cg_radius < np.inf
+
+
 def _ask_product(s: State) -> None:
     s.t = _best_width(s)
-    ask(s, PRODUCT if s.exact else DIFFERENCE, CG_STEP)
+    ask(s, PRODUCT if _is_exact(s) else DIFFERENCE, CG_STEP)
 
 
 def multiply(s: State, w: Vectors) -> None:
+    if s.preconditioned and not s.cg_steps and not 0 < s.length < np.inf:
+        s.preconditioned, s.stage = False, CG_NEXT  # it is singular here
+        return
     # Of a unit vector, conjugation has left only rounding once the space is spanned.
     if not s.length > (0 if s.preconditioned else 16 * s.eps):
         _end(s, SOLVED)
@@ -107,7 +115,7 @@ def step(s: State, w: Vectors, table: Table) -> None:
     if not signal < np.inf:
         # Second derivatives of norms can be NaN where the cost is smooth, and a domain can end.
         s.cg_retries += 1
-        if s.exact:
+        if _is_exact(s):
             s.exact = False
             _ask_product(s)
         elif s.cg_retries <= 4:
@@ -118,7 +126,7 @@ def step(s: State, w: Vectors, table: Table) -> None:
         return
     s.signal = signal
     if (
-        not s.exact
+        not _is_exact(s)
         and s.cg_retries < 2
         and not 1 / WIDTH_SLACK < _best_width(s) / s.t < WIDTH_SLACK
     ):

@@ -10,6 +10,7 @@ the next few do not get below its start: the watchdog of Chamberlain, Powell and
 
 import numpy as np
 
+from ..edge import conclude
 from ..iteration import call_for_verdict, gain, rounding_of_cost, rounding_of_gradient, tolerance
 from ..state import (
     ACCEPT,
@@ -31,7 +32,6 @@ from ..state import (
     Vectors,
     X,
     ask,
-    finish,
     try_step,
 )
 from ..status import DIVERGED, STALLED
@@ -150,4 +150,4 @@ def give_up(s: State) -> None:
     """End a run that can neither go on nor succeed."""
     # On an open manifold, infinity is where coordinates lose their digits: 1 / ε away, in ratio.
     far = s.long_steps > -np.log(s.eps) or s.resolution > np.sqrt(s.eps) * s.extent
-    finish(s, DIVERGED if far and s.is_open else STALLED)
+    conclude(s, DIVERGED if far and s.is_open else STALLED)

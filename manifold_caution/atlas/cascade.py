@@ -57,13 +57,13 @@ def first_moments(x: Tensor, batch_dims: int = 0) -> Moments:
     return moments | {"trust_ratio": x.real.new_zeros(x.shape[:batch_dims])}
 
 
-def condition(g: Tensor, theta: Tensor, ndim: int) -> Tensor:
+def condition(g: Tensor, theta: Tensor, ndim: int, centre: bool = True) -> Tensor:
     """Centre the real gradient `g`, and clip it at the median of the weights (AGC2)."""
     n = g.shape[g.ndim - ndim :].numel()
     mean, energy = total(g, ndim) / n, dot(g, g, ndim)
     # Always centring would freeze each tensor's sum, and every scalar. So it is skipped when the
     # mean holds over half of the energy, which ordinary training never comes near.
-    mean = mean * (mean.square() * (2 * n) <= energy)
+    mean = mean * (mean.square() * (2 * n) <= energy) if centre else 0 * mean
     length = nonzero(energy - n * mean.square()).sqrt()
     weights = theta.abs().reshape(*g.shape[: g.ndim - ndim], n)
     median = weights.median(-1).values if weights.ndim > 1 else weights.median()
@@ -139,9 +139,9 @@ def _propose_in(
     g, theta = real(space.sharp(covector)), real(space.magnitudes)
     ndim = g.ndim - cautious.batch_dims
     tensors = {name: real(old[name]) for name in MOMENTS[:-1]} | {"trust_ratio": old["trust_ratio"]}
-    update, new = update_rule(
-        stage, step, condition(g, theta, ndim), theta, tensors, spread(trace, g), ndim
-    )
+    # Without a frame the centred gradient can point uphill, and the mask would stop it for good.
+    g = condition(g, theta, ndim, centre=space.manifold.has_frame)
+    update, new = update_rule(stage, step, g, theta, tensors, spread(trace, g), ndim)
     moments = {name: whole(new[name]) for name in MOMENTS[:-1]} | {
         "trust_ratio": new["trust_ratio"]
     }

@@ -193,7 +193,7 @@ class Case(NamedTuple):
             return a @ b.mH - c @ d.mH
         if not isinstance(self.manifold, mc.Grassmann):
             return x - target
-        x, target = (a if len(a) > len(a.T) else a.T for a in (x, target))
+        x, target = (a if a.shape[-2] > a.shape[-1] else a.mT for a in (x, target))
         return x @ x.mH - target @ target.mH
 
     def violation(self, x, start):

@@ -54,6 +54,8 @@ class Manifold(geoopt.Manifold):
     tolerance = 1e-4
     """The `defect` above which a point in single or double precision is off the manifold."""
     defect_name = "relative distance"
+    solver_retraction: str | None = None
+    """The retraction that solvers use where none is named, if it is not the default."""
 
     _space: ClassVar[type[TangentSpace]] = TangentSpace
     _in_closed_form: ClassVar[tuple[str, ...]] = ("proju", "inner", "to_frame")

@@ -95,7 +95,8 @@ class Plugged(WrappedManifold):
     def at(
         self, x: Tensor, retraction: str | None = None, memory: Memory | None = None
     ) -> TangentSpace:
-        space = self.geometry.at(x, self._named_retraction, {} if memory is None else memory)
+        named = retraction if self.retraction is None else self._named_retraction
+        space = self.geometry.at(x, named, {} if memory is None else memory)
         if callable(self.retraction):
             space = RetractedSpace(self, space)
         return space if self.projection is None else ProjectedSpace(self, space)

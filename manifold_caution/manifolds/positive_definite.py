@@ -44,6 +44,19 @@ def _shortening(values: Tensor) -> Tensor:
     return limit / largest(values, 1).clamp_min(limit)
 
 
+def _congruence(root: Tensor, c: Tensor) -> Tensor:
+    """Return exp(A)·X·exp(A), for the Hermitian A with AX + XA = X^½·c·X^½, given X^½.
+
+    Where a small eigenvector turns, a geodesic inflates its eigenvalue, and this curve does not.
+    """
+    roots, vectors = eigh(sym(root))
+    roots = roots.clamp_min(torch.finfo(roots.dtype).eps * largest(roots, 1))
+    ratios = roots.unsqueeze(-1) / roots.unsqueeze(-2)
+    values, axes = eigh(sym(vectors.mH @ c @ vectors) / (ratios + ratios.mT))
+    axes = vectors @ axes
+    return _gram(axes * (values * _shortening(2 * values)).exp().unsqueeze(-2) @ axes.mH @ root)
+
+
 class PositiveDefiniteSpace(GeodesicSpace):
     """The coordinates of U are X^(−½)·U·X^(−½), in which X is the identity."""
 
@@ -78,6 +91,8 @@ class PositiveDefiniteSpace(GeodesicSpace):
         return super().follows_geodesics and type(self.manifold).retr is PositiveDefinite.retr
 
     def retract(self, v: Tensor) -> Tensor:
+        if self.retraction == "congruence":
+            return _congruence(self._root, v)
         if not self.follows_geodesics:
             return super().retract(v)
         values, vectors = eigh(sym(v))
@@ -95,11 +110,14 @@ class PositiveDefinite(Manifold):
     """Symmetric or Hermitian positive definite matrices, with the affine-invariant metric.
 
     That metric is ⟨U, V⟩ = tr(X⁻¹UX⁻¹V). It measures relative change, so a run is the same at any
-    scale, and singular matrices are infinitely far away. The retraction is "exp".
+    scale, and singular matrices are infinitely far away. Optimizers retract by "exp", and solvers
+    by "congruence", which also suits costs that are written in the matrix's entries.
     """
 
     ndim = 2
     defect_name = "relative asymmetry, or inf for an eigenvalue ≤ 0"
+
+    solver_retraction = "congruence"
 
     _space = PositiveDefiniteSpace
 
@@ -144,7 +162,12 @@ class PositiveDefinite(Manifold):
         return _gram(lower @ exponential(step * _shortening(values).unsqueeze(-1) / 2))
 
     def retractions(self) -> dict[str, PointMap]:
-        return {"exp": self.retr}
+        return {"exp": self.retr, "congruence": self._retr_by_congruence}
+
+    @widened
+    def _retr_by_congruence(self, x: Tensor, u: Tensor) -> Tensor:
+        space = self.at(x, "congruence")
+        return space.retract(space.coordinates(u))
 
     @widened
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:

@@ -44,6 +44,7 @@ class WrappedSpace(TangentSpace):
         "has_frame",
         "invariance",
         "retractions",
+        "solver_retraction",
         "parse_retraction",
         "pack",
         "unpack",

@@ -15,6 +15,9 @@ from .variables import Variables
 SCHEMES = ("2-point", "3-point")
 WIDEST = 1 / 32
 """The longest step, as a share of a coordinate's scale. Truncation errs by its square."""
+FORWARD_ERROR = 1e-4
+"""Forward differences give way to central ones, for good, once they err by this share of the
+gradient. Gill, Murray and Wright (1981) advise such a switch near a solution."""
 RETUNE = 8
 """Steps are chosen again once any is this many times off the best."""
 
@@ -109,6 +112,10 @@ class Differences:
         steps = on_host(stencil.steps)
         errors = np.where(steps > 0, noise / steps, 0) * (4 if stencil.one_sided else 1)
         self.error = np.nan_to_num(np.linalg.norm(errors, axis=-1))
+        slope = np.linalg.norm(np.where(steps > 0, rises / steps, 0), axis=-1)
+        if self._forward and np.any(self.error > FORWARD_ERROR * slope):
+            self._forward = False
+            return self.gradient(value, x, eps, centre)
         return stencil.gradient(rises)
 
     def _stencil(self, x: Tensor, share: np.ndarray) -> Stencil:

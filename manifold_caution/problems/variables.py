@@ -95,7 +95,7 @@ class Variables:
     def spaces(self, x: Tensor) -> list[TangentSpace]:
         """Return each variable's tangent space."""
         pairs = zip(self.blocks, self.split(x), strict=True)
-        return [block.manifold.at(part, None, block.memory) for block, part in pairs]
+        return [b.manifold.at(part, b.manifold.solver_retraction, b.memory) for b, part in pairs]
 
     def split(self, flat: Tensor) -> list[Tensor]:
         """Return each variable's part of a flat vector, in its shape."""

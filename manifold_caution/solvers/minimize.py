@@ -56,7 +56,7 @@ def minimize(
             With few constraints it is "sqp". SciPy's names for these work too.
         jac: The Euclidean gradient, `jac(x, *args)`, or True if `fun` returns (cost, gradient).
             Without it, a NumPy cost is differenced, at 2n evaluations a gradient, as any cost is
-            with "3-point". "2-point" takes n, and gives half the digits.
+            with "3-point". "2-point" takes n, until its error begins to matter.
         hessp: The Euclidean Hessian's product with a vector, `hessp(x, v, *args)`.
         riemannian: Whether `jac` and `hessp` are the manifold's own gradient and Hessian.
         mask: As for `CautiousManifold`, whose own mask wins. "auto" gives "momentum" and "atlas"

@@ -14,6 +14,7 @@ from .gradient_check import begin_check
 from .iteration import hand_over, negligible_length, rounding_of_cost, tolerance
 from .methods.conjugate_gradients import (
     AT_BOUNDARY,
+    IN_DOUBT,
     PRODUCT_ERROR,
     SOLVED,
     begin_solve,
@@ -94,7 +95,8 @@ def solve_newton(s: State, w: Vectors) -> None:
 def weigh_step(s: State, w: Vectors) -> None:
     aim(s, w)
     # In many dimensions, nearly flat directions make the step drift by more than is negligible.
-    if s.cg_memory > 1:
+    # So does noise in single precision, whose products are too coarse to solve below it.
+    if s.cg_memory > 1 and not (s.cg_ending == IN_DOUBT and np.sqrt(s.eps) > PRODUCT_ERROR):
         short = s.length <= negligible_length(s) and s.cg_ending == SOLVED
     else:
         short = s.length <= _documented_length(s) / 2 and s.cg_ending != AT_BOUNDARY

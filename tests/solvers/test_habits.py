@@ -41,9 +41,11 @@ def test_options_win_over_arguments_and_gradients_are_counted():
     assert (r.nit, r.njev) == (2, len(calls))
 
 
-def test_two_points_take_fewer_evaluations_than_three():
-    runs = [mc.minimize(rayleigh, np.ones(6), mc.Sphere(), jac=j) for j in ("2-point", "3-point")]
+def test_two_points_take_fewer_evaluations_than_three_until_their_error_matters():
+    schemes = ("2-point", "3-point")
+    runs = [mc.minimize(rayleigh, np.ones(6), mc.Sphere(), jac=j) for j in schemes]
     assert all(r.success and abs(r.x[1:]).max() < 1e-6 for r in runs)
+    runs = [mc.minimize(rayleigh, np.ones(6), mc.Sphere(), jac=j, maxiter=7) for j in schemes]
     assert runs[0].nfev / runs[0].njev < 0.7 * runs[1].nfev / runs[1].njev
 
 

@@ -148,7 +148,9 @@ def step(s: State, w: Vectors, table: Table) -> None:
     if s.residual <= s.cg_doubt or s.cg_drift > 0:
         s.cg_drift += abs(t)
     drifted = not s.cg_drift <= negligible_length(s) / 2
-    if drifted and not s.quiet:
+    # With a short memory even a negligible drift can undo the solve, so a second try allows none.
+    retrying = s.cg_drift > 0 and s.cg_memory == 1 and s.fruitless > 0
+    if (drifted or retrying) and not s.quiet:
         _end(s, IN_DOUBT)
         return
     if s.cg_radius < np.inf:

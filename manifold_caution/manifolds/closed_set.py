@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from .base import Manifold
-from .linalg import dot, length, widened
+from .euclidean import StraightLines
+from .linalg import widened
 from .space import EmbeddedSpace
 
 
@@ -62,18 +63,9 @@ class ClosedSet(Manifold):
         return self._cone(y).hold(v, None)
 
 
-class ConvexSet(ClosedSet):
+class ConvexSet(ClosedSet, StraightLines):
     """A convex set, in which the geodesics are straight lines."""
 
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
         """Return x + u, or the nearest point if that is outside."""
         return self.retr(x, u)
-
-    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        return y - x
-
-    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        return self._per_point(length(y - x, self.ndim), keepdim)
-
-    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        return self._per_point(dot(y - x, y - x, self.ndim), keepdim)

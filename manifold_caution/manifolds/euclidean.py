@@ -19,7 +19,20 @@ class FlatSpace(EmbeddedSpace):
         return torch.zeros_like(v)
 
 
-class Euclidean(Manifold):
+class StraightLines(Manifold):
+    """The logarithm and the distance where geodesics are straight lines."""
+
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        return y - x
+
+    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        return self._per_point(length(y - x, self.ndim), keepdim)
+
+    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
+        return self._per_point(dot(y - x, y - x, self.ndim), keepdim)
+
+
+class Euclidean(StraightLines):
     """Flat space, real or complex, for a variable or a weight without a constraint.
 
     Args:
@@ -49,15 +62,6 @@ class Euclidean(Manifold):
 
     def retractions(self) -> dict[str, PointMap]:
         return {"add": self.retr, "exp": self.retr}
-
-    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        return y - x
-
-    def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        return self._per_point(length(y - x, self.ndim), keepdim)
-
-    def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False) -> Tensor:
-        return self._per_point(dot(y - x, y - x, self.ndim), keepdim)
 
     def kernel_form(self, retraction: str | None = None) -> KernelForm | None:
         return KernelForm("flat") if type(self) is Euclidean else None

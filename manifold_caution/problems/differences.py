@@ -112,10 +112,11 @@ class Differences:
         steps = on_host(stencil.steps)
         errors = np.where(steps > 0, noise / steps, 0) * (4 if stencil.one_sided else 1)
         self.error = np.nan_to_num(np.linalg.norm(errors, axis=-1))
-        slope = np.linalg.norm(np.where(steps > 0, rises / steps, 0), axis=-1)
-        if self._forward and np.any(self.error > FORWARD_ERROR * slope):
-            self._forward = False
-            return self.gradient(value, x, eps, centre)
+        if self._forward:
+            slope = np.linalg.norm(np.where(steps > 0, rises / steps, 0), axis=-1)
+            if np.any(self.error > FORWARD_ERROR * slope):
+                self._forward = False
+                return self.gradient(value, x, eps, centre)
         return stencil.gradient(rises)
 
     def _stencil(self, x: Tensor, share: np.ndarray) -> Stencil:

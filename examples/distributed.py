@@ -56,4 +56,6 @@ for step in range(101):
             )
 
 dcp.save(snapshot(), checkpoint_id=folder)
+# Gloo's threads need the interpreter to free the last message's tensors, and abort if it is gone.
+dist.barrier()
 dist.destroy_process_group()

@@ -113,6 +113,7 @@ def work(rank, folder):
             train(model, VARIANTS[name](model.parameters()), range(2), rows)
     found["row spheres"] = mc.violations(model)
     torch.save(found, f"{folder}/{rank}.pt")
+    dist.barrier()  # for the reason in examples/distributed.py
     dist.destroy_process_group()
 
 

@@ -6,14 +6,16 @@ reconstruction. All runs are in float64, and share the start, the batches, the n
 schedule, which rises linearly over the first half of the steps and then falls linearly to zero.
 
 Ours has a second moment for each coordinate and geoopt's has one for each point, so at one rate
-ours moves about √5 times as far. Its three rates are lower by about that factor. A second table
-runs ours at its middle rate without the mask, to show what the mask does here.
+ours moves about √5 times as far. Its three rates are lower by about that factor. Both run with
+their default momentum and with none. A second table runs ours at its middle rate without the mask,
+to show what the mask does here.
 """
 
 import csv
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import geoopt
@@ -28,6 +30,7 @@ DIMENSIONS = 5
 NEGATIVES = 10
 BATCH = 256
 PUBLISHED = 0.927
+FIRST_BETAS = (0.9, 0.0)
 MODELS = {"Poincaré ball": geoopt.PoincareBall, "Lorentz": geoopt.Lorentz}
 OPTIMIZERS = {
     "ours": (partial(mc.AdamW, weight_decay=0), (0.01, 0.02, 0.04)),
@@ -129,13 +132,14 @@ def main() -> None:
     print(f"{len(related)} nouns, {int(related.sum())} edges, {options.epochs} epochs")
     rows, budget = [], (options.epochs, options.seed)
     for model_name, model in MODELS.items():
-        for name, (build, rates) in OPTIMIZERS.items():
+        for (name, (kind, rates)), beta in product(OPTIMIZERS.items(), FIRST_BETAS):
+            build = partial(kind, betas=(beta, 0.999))
             scores = [embed(related, model, build, rate, *budget) for rate in rates]
             best = max((score for score in scores if not math.isnan(score)), default=math.nan)
             cells = [f"{shown(s)} at {r:g}" for s, r in zip(scores, rates, strict=True)]
-            rows.append([model_name, name, *cells, shown(best), PUBLISHED])
+            rows.append([model_name, name, beta, *cells, shown(best), PUBLISHED])
     rates_header = ["low rate", "middle rate", "high rate"]
-    table(["model", "optimizer", *rates_header, "best MAP", "published"], rows)
+    table(["model", "optimizer", "β₁", *rates_header, "best MAP", "published"], rows)
     build, (_, rate, _) = OPTIMIZERS["ours"]
     unmasked = partial(build, mask=None)
     rows = [

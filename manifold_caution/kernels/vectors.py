@@ -4,10 +4,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from .jit import VECTORISED
+from .jit import LEAN, VECTORISED
 
 Array = NDArray[Any]
-OPTIONS = VECTORISED | {"_nrt": False}
+OPTIONS = VECTORISED | LEAN | {"_nrt": False}
 
 
 def dot(w: Array, a: int, b: int) -> float:

@@ -111,7 +111,9 @@ class Objective(Differentiable):
             costs[:] = cost
         if type(gradient) is not np.ndarray or gradient.shape != shape or gradient.dtype != dtype:
             gradient = self.variables.from_user(gradient, "jac's result").numpy()
-        return np.require(gradient, np.float64, ("C", "A", "W")).reshape(points.shape)
+        if dtype is not np.float64 or not gradient.flags.carray:
+            gradient = np.array(gradient, np.float64, order="C")
+        return gradient.reshape(points.shape)
 
     def value(self, x: Tensor) -> Lanes:
         output = self._call(self.variables.to_user(x))

@@ -10,7 +10,7 @@ from numba.extending import overload, register_jitable
 
 from ..kernels import geometry
 from ..kernels import vectors as kernels
-from ..kernels.jit import cached
+from ..kernels.jit import LEAN, cached
 from . import decide, state, vectors
 from .state import (
     CORRECTION,
@@ -42,7 +42,7 @@ def _register() -> None:
     for module in _DECISIONS:
         for function in vars(module).values():
             if inspect.isfunction(function) and function.__module__ == module.__name__:
-                register_jitable(error_model="numpy", _nrt=False)(function)
+                register_jitable(error_model="numpy", _nrt=False, **LEAN)(function)
     for name in ("dot", "assign", "add", "add_and_dot", "clear", "randomize"):
         kernel = getattr(kernels, name)
         overload(getattr(vectors, name), jit_options=kernels.OPTIONS, strict=False)(

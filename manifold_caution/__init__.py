@@ -32,7 +32,7 @@ from .optim import (
     unconstrain,
     violations,
 )
-from .solvers import Result, Status, hessian, minimize
+from .solvers import LeastSquaresResult, Result, Status, hessian, least_squares, minimize
 
 restore_old_paths()
 del restore_old_paths
@@ -54,6 +54,7 @@ __all__ = [
     "FixedRank",
     "GeneralizedStiefel",
     "Grassmann",
+    "LeastSquaresResult",
     "Manifold",
     "PositiveDefinite",
     "Result",
@@ -71,6 +72,7 @@ __all__ = [
     "constrain",
     "constraints",
     "hessian",
+    "least_squares",
     "minimize",
     "unconstrain",
     "violations",

@@ -1,6 +1,5 @@
 """Derivatives by finite differences, at points of the manifold only."""
 
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +19,8 @@ FORWARD_ERROR = 1e-4
 gradient. Gill, Murray and Wright (1981) advise such a switch near a solution."""
 RETUNE = 8
 """Steps are chosen again once any is this many times off the best."""
+RETUNINGS = 5
+"""The most passes over the steps. Each takes the cube root of what a step is off by."""
 
 
 class OutOfTime(Exception):
@@ -27,10 +28,10 @@ class OutOfTime(Exception):
 
 
 class Stencil:
-    """The points around `x` at which to evaluate, each coordinate's a `share` of its scale away."""
+    """The places around a point at which to evaluate, each coordinate's a `share` of its scale away."""
 
-    def __init__(self, variables: Variables, x: Tensor, share: Tensor) -> None:
-        self.point, steps, inward = Point(variables, x), [], []
+    def __init__(self, point: Point, share: Tensor) -> None:
+        self.point, variables, steps, inward = point, point.variables, [], []
         for space, part in zip(self.point.spaces, variables.split(share), strict=True):
             step, shift = space.stencil(part.real)
             steps.append(step * (1 + 1j) if space.x.is_complex() else step)
@@ -41,25 +42,28 @@ class Stencil:
     def neighbour(self, v: Tensor) -> Tensor:
         return self.point.each("neighbour", v)
 
+    def along(self, value: Callable[[Tensor], Any], centre: Any, v: Tensor, forward: bool) -> Any:
+        """Return the first and the second difference along `v`, with the `base` still in them."""
+        v = v + self.inward
+        near = value(self.neighbour(v)) - centre
+        if forward:
+            return np.array([near, 0 * near])
+        far = value(self.neighbour(2 * v if self.one_sided else -v)) - centre
+        if self.one_sided:
+            return np.array([2 * near - far / 2, far - 2 * near])
+        return np.array([(near - far) / 2, near + far])
+
+    def base(self, value: Callable[[Tensor], Any], centre: Any, forward: bool) -> Any:
+        """Return the part of each difference that is due to the shift inward."""
+        return self.along(value, centre, 0 * self.inward, forward) if self.one_sided else 0.0
+
     def differences(self, value: Callable[[Tensor], Any], centre: Any, forward: bool) -> Any:
         """Return the first and the second differences, with the coordinates on a last axis."""
-
-        def along(v: Tensor) -> tuple[Any, Any]:
-            near = value(self.neighbour(v)) - centre
-            if forward:
-                return near, 0 * near
-            far = value(self.neighbour(2 * v if self.one_sided else -v)) - centre
-            return (
-                (2 * near - far / 2, far - 2 * near)
-                if self.one_sided
-                else ((near - far) / 2, near + far)
-            )
-
-        base, columns = np.array(along(self.inward)) if self.one_sided else 0.0, []
+        base, columns = self.base(value, centre, forward), []
         for i in range(self.steps.shape[-1]):
-            v = self.inward.clone()
-            v[..., i] += self.steps[..., i]
-            columns.append(np.array(along(v)) - base)
+            v = torch.zeros_like(self.steps)
+            v[..., i] = self.steps[..., i]
+            columns.append(self.along(value, centre, v, forward) - base)
         return np.stack(columns, -1)
 
     def gradient(self, rises: np.ndarray) -> Tensor:
@@ -73,11 +77,10 @@ class Differences:
     Attributes:
         noise: The function's noise, as last measured.
         error: The norm of the error that this leaves in the last gradient.
-        deadline: A time of `time.perf_counter`, after which `gradient` raises `OutOfTime`.
     """
 
     def __init__(self, variables: Variables, scheme: str = "3-point") -> None:
-        self._variables, self._forward, self.deadline = variables, scheme == "2-point", np.inf
+        self._variables, self._forward = variables, scheme == "2-point"
         self._share: np.ndarray | None = None
         self._curvature: Any = 0.0
         self._measured_at: Any = np.nan
@@ -88,27 +91,22 @@ class Differences:
         self, value: Callable[[Tensor], Any], x: Tensor, eps: float, centre: Any = None
     ) -> Tensor:
         """Return a Euclidean gradient of `value` at `x`, where its value is `centre`."""
-
-        def timed(y: Tensor) -> Any:
-            if time.perf_counter() > self.deadline:
-                raise OutOfTime
-            return value(y)
-
         centre = value(x) if centre is None else centre
         ratio = abs(centre / self._measured_at)
         stale = not np.all((ratio > 1e-2) & (ratio < 1e2) | (centre == self._measured_at))
         if stale:
-            self._measure_noise(timed, x, eps, centre)
+            self.noise = measure_noise(value, Point(self._variables, x), eps, centre, self.noise)
+            self._measured_at = centre
         noise = np.maximum(self.noise, eps * abs(centre))[..., None]
         if self._share is None:
             self._share = np.full(x.shape, eps ** (1 / 3))
         if stale or not self._forward:
-            stencil, rises = self._central(timed, x, eps, centre, noise)
+            stencil, rises = self._central(value, x, eps, centre, noise)
         if self._forward:
             # Here the error is 2·noise / h + curvature·h / 2.
             share = np.clip(2 * np.sqrt(noise / self._curvature), eps ** (2 / 3), self._share)
             stencil = self._stencil(x, np.where(share > 0, share, self._share))
-            rises, noise = stencil.differences(timed, centre, forward=True)[0], 4 * noise
+            rises, noise = stencil.differences(value, centre, forward=True)[0], 4 * noise
         steps = on_host(stencil.steps)
         errors = np.where(steps > 0, noise / steps, 0) * (4 if stencil.one_sided else 1)
         self.error = np.nan_to_num(np.linalg.norm(errors, axis=-1))
@@ -120,56 +118,63 @@ class Differences:
         return stencil.gradient(rises)
 
     def _stencil(self, x: Tensor, share: np.ndarray) -> Stencil:
-        return Stencil(self._variables, x, torch.from_numpy(share).to(x))
+        return Stencil(Point(self._variables, x), torch.from_numpy(share).to(x))
 
     def _central(
         self, value: Callable, x: Tensor, eps: float, centre: Any, noise: np.ndarray
     ) -> tuple[Stencil, np.ndarray]:
-        for _ in range(5):  # each pass takes the cube root of what a step is off by
+        for _ in range(RETUNINGS):
             share = self._share
             assert share is not None
             stencil = self._stencil(x, share)
             rises, bends = stencil.differences(value, centre, forward=False)
-            # In units of each coordinate's scale, the third derivative is taken to be as large
-            # as the first two. The error noise / h + third·h² / 6 is then least at this step.
-            seen = np.maximum(noise, eps * (abs(rises) + abs(bends)))
-            self._curvature = np.maximum(abs(bends), seen) / share**2
-            best = np.cbrt(3 * seen / np.maximum(self._curvature, abs(rises) / share))
-            best = np.where(np.isfinite(rises), np.where(best > 0, best, share), share / 1e3)
-            best = np.clip(best, eps ** (2 / 3), WIDEST)
-            off = np.isfinite(centre)[..., None] & (abs(np.log(best / share)) > np.log(RETUNE))
-            if not off.any():
+            best, self._curvature = retuned(share, rises, bends, noise, eps)
+            self._share = np.where(np.isfinite(centre)[..., None], best, share)
+            if (self._share == share).all():
                 break
-            self._share = np.where(off, best, share)
         return stencil, rises
 
-    def _measure_noise(self, value: Callable, x: Tensor, eps: float, centre: Any) -> None:
-        """Read the noise off a table of differences along a line (Moré and Wild, 2011)."""
-        direction = seeded_normal(x, seed=4).sign() / x.shape[-1] ** 0.5
-        unknown, share = np.isfinite(centre), eps ** (2 / 3)
-        while unknown.any() and share < WIDEST:
-            stencil = self._stencil(x, np.full(x.shape, share))
-            v = (
-                stencil.steps * (direction.abs() if stencil.one_sided else direction)
-                + stencil.inward
-            )
-            values = np.array([centre, *(value(stencil.neighbour(k * v)) for k in range(1, 7))])
-            # Values that are mostly equal say that the points are too close to show the noise.
-            varies = unknown & ((np.diff(values, axis=0) != 0).sum(0) > 3)
-            # A fourth difference has 70 times the variance of one value.
-            found = np.hypot.reduce(np.diff(values, 4, axis=0)) / np.sqrt(3 * 70)
-            self.noise = np.where(
-                unknown & (varies | (found > 0)) & np.isfinite(found), found, self.noise
-            )
-            unknown, share = unknown & ~varies, share * 100
-        self._measured_at = centre
+
+def retuned(
+    share: np.ndarray, rises: np.ndarray, bends: np.ndarray, noise: np.ndarray, eps: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return better steps where those that gave these differences are far off, and the curvature."""
+    # In units of each coordinate's scale, the third derivative is taken to be as large as the
+    # first two. The error noise / h + third·h² / 6 is then least at this step.
+    seen = np.maximum(noise, eps * (abs(rises) + abs(bends)))
+    curvature = np.maximum(abs(bends), seen) / share**2
+    best = np.cbrt(3 * seen / np.maximum(curvature, abs(rises) / share))
+    best = np.where(np.isfinite(rises), np.where(best > 0, best, share), share / 1e3)
+    best = np.clip(best, eps ** (2 / 3), WIDEST)
+    return np.where(abs(np.log(best / share)) > np.log(RETUNE), best, share), curvature
+
+
+def measure_noise(value: Callable, point: Point, eps: float, centre: Any, known: Any) -> Any:
+    """Read each value's noise off a table of differences along a line (Moré and Wild, 2011).
+
+    Where the table shows nothing, the noise that was `known` is returned.
+    """
+    x = point.x
+    direction = seeded_normal(x, seed=4).sign() / x.shape[-1] ** 0.5
+    unknown, share = np.isfinite(centre), eps ** (2 / 3)
+    while unknown.any() and share < WIDEST:
+        stencil = Stencil(point, torch.full_like(x, share))
+        v = stencil.steps * (direction.abs() if stencil.one_sided else direction) + stencil.inward
+        values = np.array([centre, *(value(stencil.neighbour(k * v)) for k in range(1, 7))])
+        # Values that are mostly equal say that the points are too close to show the noise.
+        varies = unknown & ((np.diff(values, axis=0) != 0).sum(0) > 3)
+        # A fourth difference has 70 times the variance of one value.
+        found = np.hypot.reduce(np.diff(values, 4, axis=0)) / np.sqrt(3 * 70)
+        known = np.where(unknown & (varies | (found > 0)) & np.isfinite(found), found, known)
+        unknown, share = unknown & ~varies, share * 100
+    return known
 
 
 def jacobian(
     values: Callable[[Tensor], Tensor], variables: Variables, x: Tensor, eps: float
 ) -> Tensor:
     """Return the Euclidean gradients of a vector function's entries, of shape (*lanes, m, n)."""
-    stencil = Stencil(variables, x, torch.full_like(x, eps ** (1 / 3)))
+    stencil = Stencil(Point(variables, x), torch.full_like(x, eps ** (1 / 3)))
     rises = stencil.differences(lambda y: on_host(values(y)), on_host(values(x)), forward=False)[0]
     rows = [stencil.gradient(rises[..., i, :]) for i in range(rises.shape[-2])]
     return torch.stack(rows, -2) if rows else x.new_zeros(rises.shape)

@@ -1,5 +1,6 @@
 """The user's cost and its Euclidean derivatives, as functions of a flat vector."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from .._arguments import choose, require
 from ..manifolds.linalg import seeded_normal
-from .differences import SCHEMES, Differences
+from .differences import SCHEMES, Differences, OutOfTime
 from .point import Point
 from .variables import Variables
 
@@ -29,7 +30,10 @@ class Differentiable:
     variables: Variables
     eps: float
     """The precision of the cost: the variables', or that of its result if coarser."""
-    differences: Differences | None = None
+    differences: Any = None
+    """If the gradient is differenced, what knows the cost's `noise` and the gradient's `error`."""
+    precondition: Callable[[Point, Tensor], Tensor] | None = None
+    """A stand-in for the inverse Hessian, from covectors to vectors, if the cost has one."""
     hessp: Callable | None = None
     has_hessian = False
 
@@ -55,6 +59,9 @@ class Differentiable:
 
 class Objective(Differentiable):
     """A cost with `jac` and `hessp` as in SciPy, and autograd or differences in their absence."""
+
+    deadline = np.inf
+    """A time of `time.perf_counter`, after which differences raise `OutOfTime`."""
 
     def __init__(
         self,
@@ -119,6 +126,14 @@ class Objective(Differentiable):
         output = self._call(self.variables.to_user(x))
         return self._cost(output[0] if self.jac is True else output)
 
+    def _check_time(self) -> None:
+        if time.perf_counter() > self.deadline:
+            raise OutOfTime
+
+    def _value_in_time(self, x: Tensor) -> Lanes:
+        self._check_time()
+        return self.value(x)
+
     def _pair(self, output: Any) -> tuple[Lanes, Any]:
         if not isinstance(output, tuple | list) or len(output) != 2:
             raise TypeError("With jac=True, fun must return a pair (cost, gradient).")
@@ -139,7 +154,7 @@ class Objective(Differentiable):
     def gradient(self, x: Tensor, cost: Lanes | None = None) -> Tensor:
         if self.differences:
             self.njev += 1
-            return self.differences.gradient(self.value, x, self.eps, cost)
+            return self.differences.gradient(self._value_in_time, x, self.eps, cost)
         if not callable(self.jac):
             return self.value_and_gradient(x)[1]
         self.njev += 1

@@ -56,6 +56,11 @@ class Point:
         return on_host(peak[..., 0]) * np.sqrt(abs(on_host(torch.cat(squares, -1).sum(-1))))
 
 
+def wide(v: Tensor) -> Tensor:
+    """Return `v` in double precision. Squares leave float32's range long before numbers do."""
+    return v.cpu().double() if v.is_mps else v.double()
+
+
 def on_host(values: Tensor) -> Any:
     """Return a NumPy scalar or array in double precision."""
     return values.numpy(force=True).astype(np.float64)[()]

@@ -28,6 +28,11 @@ class Block:
         self.memory: dict[str, Tensor] = {}
         self.mask: Mask = None
 
+    @property
+    def is_flat(self) -> bool:
+        form = self.manifold.kernel_form()
+        return form is not None and form.kind == "flat"
+
 
 class Variables:
     """Maps between what the user's functions see and the real vectors that solvers work on."""
@@ -139,6 +144,10 @@ class Variables:
             return self.nest([flat.numpy().reshape(self._sole_shape).copy()])
         leaves = self.leaves(flat)
         return self.nest([leaf.numpy() for leaf in leaves] if self.numpy else leaves)
+
+    def is_nested(self, value: Any) -> bool:
+        """Whether `value` holds a part for each variable, in the user's structure."""
+        return isinstance(value, Mapping if isinstance(self._template, dict) else tuple)
 
     def pair(self, value: Any, name: str) -> Iterator[tuple[Block, Any]]:
         """Match each variable with its part of something in the user's structure."""

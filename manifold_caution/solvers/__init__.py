@@ -3,6 +3,7 @@
 from .hessian import hessian
 from .minimize import minimize
 from .result import Result
+from .squares import LeastSquaresResult, least_squares
 from .status import Status
 
-__all__ = ["Result", "Status", "hessian", "minimize"]
+__all__ = ["LeastSquaresResult", "Result", "Status", "hessian", "least_squares", "minimize"]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..caution import CautiousStep
 from ..problems.objective import Differentiable, Lanes, Product
-from ..problems.point import Point, on_host
+from ..problems.point import Point, on_host, wide
 from .iteration import FEW_DIGITS
 from .state import (
     AMBIENT_DESCENT,
@@ -41,17 +41,12 @@ CLIPPED = 1e-2
 step by less, and a long one may as well be treated as bent."""
 
 
-def _wide(v: Tensor) -> Tensor:
-    """Squares of float32 gradients leave its range long before the gradients do."""
-    return v.cpu().double() if v.is_mps else v.double()
-
-
 def _norm(v: Tensor) -> Lanes:
-    return torch.linalg.vector_norm(_wide(v), dim=-1).numpy(force=True)
+    return torch.linalg.vector_norm(wide(v), dim=-1).numpy(force=True)
 
 
 def _dot(a: Tensor, b: Tensor) -> Lanes:
-    return torch.linalg.vecdot(_wide(a), _wide(b)).numpy(force=True)
+    return torch.linalg.vecdot(wide(a), wide(b)).numpy(force=True)
 
 
 def _all(lanes: Lanes) -> bool:
@@ -177,7 +172,11 @@ class TorchGeometry:
         """Turn a covector into a vector, by the metric and then the user's preconditioner."""
         lanes, here, variables = self.asking(PRECONDITIONER), self.here(), self.variables
         c = self._face(self._only(lanes, self.read(D)))
-        v = here.each("sharp", c)
+        v = (
+            here.each("sharp", c)
+            if self.cost.precondition is None
+            else self.cost.precondition(here, c)
+        )
         if self._preconditioner is not None:
             given = (variables.to_user(flat) for flat in (here.x, here.each("vector", v)))
             output = variables.from_user(

@@ -140,7 +140,9 @@ def choose_next(s: State) -> None:
         negligible = negligible_length(s)
         # Steps overstate the least curvature, and a verdict that comes too soon is wasted.
         promising = s.norm <= negligible * s.least_curvature / 4 < np.inf
-        promising = promising or (moved and s.step_length <= negligible / 100)
+        # With a model each step gains several digits, and otherwise it may be short by chance.
+        short = negligible * 100 if s.has_model else negligible / 100
+        promising = promising or (moved and s.step_length <= short)
     if s.watch:
         s.stage = ITERATE
     elif has_diverged(s):

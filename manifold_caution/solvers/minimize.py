@@ -5,21 +5,16 @@ from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
-import torch
 
-from .._arguments import require
 from ..caution import Mask, parse_mask
 from ..problems.bounds import apply_bounds
 from ..problems.constraints import parse_constraints
-from ..problems.differences import OutOfTime
 from ..problems.objective import Objective
 from ..problems.variables import Variables
 from .constrained import solve_constrained
-from .loop import Outcome
 from .options import Options
 from .result import Result
-from .run import Run
-from .status import Status
+from .run import Run, prepare
 
 
 def minimize(
@@ -82,43 +77,20 @@ def minimize(
     Ctrl-C raises KeyboardInterrupt as usual, with the best result so far as its attribute `result`.
     """
     with ExitStack() as stack:
-        # Autograd is turned on again around the user's functions. NaN trial points are expected.
-        for context in (torch.inference_mode(False), torch.no_grad(), np.errstate(all="ignore")):
-            stack.enter_context(context)
         chosen = Options(method, options, tol, maxiter)
-        require(callback is None or callable(callback), "callback", callback, "a function")
         manifold, extra = (manifold, []) if bounds is None else apply_bounds(bounds, x0, manifold)
-        variables = Variables(x0, manifold, batch)
-        if variables.numpy:
-            # NumPy's idle threads spin, and so do torch's. Taking turns with both pools busy
-            # was up to 17 times slower than leaving the cores to the user's cost.
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(1)
+        variables, bar = prepare(stack, x0, manifold, batch, chosen, callback, progress)
         _assign_masks(variables, chosen, parse_mask(mask))
         objective = Objective(fun, variables, args, jac, hessp, riemannian)
         rules = parse_constraints(constraints, variables) + parse_constraints(extra, variables)
-        x, bar = variables.start(), None
-        if progress:
-            from tqdm.auto import tqdm
+        x, run = variables.start(), Run(objective, chosen, callback, bar)
 
-            bar = stack.enter_context(tqdm(total=chosen.maxiter, desc=chosen.name))
-        run = Run(objective, chosen, callback, bar)
-        try:
-            objective.check_invariance(x)
+        def solve() -> Result:
             if rules:
-                result = solve_constrained(objective, rules, x, run)
-            else:
-                result = run.result(run.descend(objective, x, np.full(variables.lanes, True)[()]))
-        except KeyboardInterrupt as interrupt:
-            last = run.last and run.last._replace(status=Status.INTERRUPTED)
-            interrupt.result = last and run.result(last)  # type: ignore[attr-defined]
-            raise
-        except OutOfTime:  # in a gradient for the constraints' methods
-            last = run.last or Outcome(x, objective.value(x), np.nan, Status.MAX_TIME)
-            result = run.result(last._replace(status=Status.MAX_TIME))
-        finally:
-            if objective.differences is not None:
-                objective.differences.deadline = np.inf  # the result may yet be asked for its jac
+                return solve_constrained(objective, rules, x, run)
+            return run.result(run.descend(objective, x, np.full(variables.lanes, True)[()]))
+
+        result = run.guarded(x, solve)
     if chosen.disp:
         print(result)
     return result

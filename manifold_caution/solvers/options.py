@@ -73,6 +73,10 @@ class Options:
         values: dict[str, Any] = self.method.options | _SHARED | _SCIPY_OPTIONS
         if self.adapts:
             values |= METHODS["trust-regions"].options
+        self._read(values, options, tol, maxiter)
+
+    def _read(self, values: dict[str, Any], options: Any, tol: Any, maxiter: Any) -> None:
+        """Put the user's `options` over the default `values`, and check them."""
         require(isinstance(options, Mapping | None), "options", options, "a dict")
         for key, value in (options or {}).items():
             values[choose(f'option of "{self.name}":', key, values)] = value
@@ -84,8 +88,9 @@ class Options:
         require(0 <= maxiter < math.inf and maxiter == int(maxiter), "maxiter", maxiter, "a count")
         require(self.tol is None or self.tol >= 0, "tol", self.tol, "zero or positive")
         self.maxiter, self.values = int(maxiter), values
-        self.max_time, self.fused, self.disp = values["max_time"], values["fused"], values["disp"]
-        self.preconditioner: Callable | None = values["preconditioner"]
+        self.max_time, self.disp = values["max_time"], values["disp"]
+        self.fused = values.get("fused", False)
+        self.preconditioner: Callable | None = values.get("preconditioner")
         self._check()
 
     def _check(self) -> None:
@@ -131,7 +136,20 @@ class Options:
             "tol": math.nan if self.tol is None else self.tol,
             "rise_tolerance": values.get("tolerance", 0.0),
             "masked": any(block.mask is not None for block in variables.blocks),
-            "preconditioned": self.preconditioner is not None or not variables.orthonormal,
+            "preconditioned": bool(
+                self.preconditioner or cost.precondition or not variables.orthonormal
+            ),
+            "has_model": cost.precondition is not None,
             "has_exact": cost.has_hessian,
             "exact": cost.hessp is not None or (cost.has_hessian and self.name == "trust-regions"),
         }
+
+
+class LeastSquaresOptions(Options):
+    """The options of one call to `least_squares`, checked."""
+
+    def __init__(self, options: Mapping[str, Any] | None, tol: Any, maxiter: Any) -> None:
+        self.asked, self.adapts, self.name = None, False, "levenberg-marquardt"
+        self.method = Method(state.TRUST_REGIONS, maxiter=2000)
+        shared = {name: _SHARED[name] for name in ("max_time", "screen_steps")}
+        self._read(shared | _SCIPY_OPTIONS, options, tol, maxiter)

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -53,6 +54,11 @@ class Result:
     violation: Any = 0.0
     multipliers: list[Any] = field(default_factory=list)
 
+    _COST: ClassVar[str] = "fun"
+    """The field that holds the cost."""
+    _LAZY: ClassVar[tuple[str, ...]] = ("jac", "history")
+    """The fields that are computed when they are first read."""
+
     @classmethod
     def of(
         cls,
@@ -79,8 +85,8 @@ class Result:
             nfev=for_user(variables, nfev),
             njev=for_user(variables, njev),
             method=method,
-            _history=history,
-            _jac=lambda: objective.as_jac(x, egrad),
+            _history=partial(history),
+            _jac=partial(objective.as_jac, x, egrad),
         )
 
     @property
@@ -90,16 +96,17 @@ class Result:
         The fields are `cost`, `grad_norm`, `step` (its length), `time` (seconds since the start)
         and `kept` (the share of coordinates that the mask kept).
         """
-        if callable(self._history):
-            self._history = self._history()
-        return self._history
+        return self._lazily("_history")
 
     @property
     def jac(self) -> Any:
         """The gradient of `fun` at `x`, as `jac` would return it."""
-        if callable(self._jac):
-            self._jac = self._jac()
-        return self._jac
+        return self._lazily("_jac")
+
+    def _lazily(self, name: str) -> Any:
+        if isinstance(value := getattr(self, name), partial):
+            setattr(self, name, value := value())
+        return value
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.keys():
@@ -110,13 +117,13 @@ class Result:
         return self[name] if name in self.keys() else default
 
     def keys(self) -> list[str]:
-        return [*(name for name in vars(self) if not name.startswith("_")), "jac", "history"]
+        return [*(name for name in vars(self) if not name.startswith("_")), *self._LAZY]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_history": self.history, "_jac": self.jac}
+        return vars(self) | {f"_{name}": getattr(self, name) for name in self._LAZY}
 
     def plot(self) -> Any:
         """Draw the history, and return the matplotlib figure."""
@@ -131,9 +138,15 @@ class Result:
         else:
             status, message = self.status.name, self.message
         rows = {"method": self.method, "status": status, "message": message}
-        for name in ("fun", "grad_norm", *["violation"] * bool(self.multipliers), "nit", "nfev"):
+        for name in (
+            self._COST,
+            "grad_norm",
+            *["violation"] * bool(self.multipliers),
+            "nit",
+            "nfev",
+        ):
             rows[name] = _span(
-                getattr(self, name), ".12g" if name in ("fun", "nit", "nfev") else ".3g"
+                getattr(self, name), ".12g" if name in (self._COST, "nit", "nfev") else ".3g"
             )
         rows["x"] = _outline(self.x)
         return "\n".join(f"{name:>9}: {text}" for name, text in rows.items())

@@ -1,16 +1,20 @@
-"""The budget, history and observers of one call to `minimize`, which may solve many times."""
+"""The budget, history and observers of one call to a solver, which may solve many times."""
 
 import inspect
 import math
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from .._arguments import require
 from ..problems.differences import OutOfTime
 from ..problems.objective import Differentiable, Lanes, Objective
+from ..problems.variables import Variables
 from .loop import Outcome, Solve
 from .options import METHODS, Options
 from .result import HISTORY, Result
@@ -20,8 +24,35 @@ from .status import Status
 _NAMES = {method.code: name for name, method in METHODS.items()}
 
 
+def prepare(
+    stack: ExitStack,
+    x0: Any,
+    manifold: Any,
+    batch: bool,
+    options: Options,
+    callback: Any,
+    progress: bool,
+) -> tuple[Variables, Any]:
+    """Enter the settings under which a solver works, and return its variables and progress bar."""
+    require(callback is None or callable(callback), "callback", callback, "a function")
+    # Autograd is turned on again around the user's functions. NaN trial points are expected.
+    for context in (torch.inference_mode(False), torch.no_grad(), np.errstate(all="ignore")):
+        stack.enter_context(context)
+    variables = Variables(x0, manifold, batch)
+    if variables.numpy:
+        # NumPy's idle threads spin, and so do torch's. Taking turns with both pools busy
+        # was up to 17 times slower than leaving the cores to the user's cost.
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
+    if not progress:
+        return variables, None
+    from tqdm.auto import tqdm
+
+    return variables, stack.enter_context(tqdm(total=options.maxiter, desc=options.name))
+
+
 class Run:
-    """One call to `minimize`.
+    """One call to `minimize` or `least_squares`.
 
     Attributes:
         method: The name of the method that has taken the latest step.
@@ -31,12 +62,17 @@ class Run:
     """
 
     def __init__(
-        self, objective: Objective, options: Options, callback: Callable | None, bar: Any
+        self,
+        objective: Objective,
+        options: Options,
+        callback: Callable | None,
+        bar: Any,
+        result_type: type[Result] = Result,
     ) -> None:
         self.objective, self.variables, self.options = objective, objective.variables, options
         self.maxiter, self.tol = options.maxiter, options.tol
         self.asked, self.adapts, self.method = options.asked, options.adapts, options.name
-        self.callback, self.bar = callback, bar
+        self.callback, self.bar, self._result_type = callback, bar, result_type
         self._wants_result = callback is not None and _takes_result(callback)
         self.nit: Lanes = np.zeros(self.variables.lanes, int)[()]
         self.halted: Status | None = None
@@ -45,8 +81,32 @@ class Run:
         self._spared = np.zeros(self.variables.lanes, int)
         """The evaluations that were made for other problems, after each had finished."""
         self._started = time.perf_counter()
-        if objective.differences is not None:
-            objective.differences.deadline = self._started + options.max_time
+
+    def guarded(self, x: Tensor, solve: Callable[[], Result]) -> Result:
+        """Return the result of solving from `x`, or the best so far if time runs out.
+
+        A KeyboardInterrupt goes on its way, with that best result on it.
+        """
+        self.objective.deadline = self._started + self.options.max_time
+        try:
+            self.objective.check_invariance(x)
+            return solve()
+        except KeyboardInterrupt as interrupt:
+            last = self.last and self.last._replace(status=Status.INTERRUPTED)
+            interrupt.result = last and self.result(last)  # type: ignore[attr-defined]
+            raise
+        except OutOfTime:  # in the middle of a differenced gradient
+            last = self.last or Outcome(x, self.objective.value(x), np.nan, Status.MAX_TIME)
+            self.start(last.cost, last.grad_norm)
+            return self.result(last._replace(status=Status.MAX_TIME))
+        finally:
+            self.objective.deadline = np.inf  # the result may yet be asked for its jac
+
+    def must_stop(self) -> bool:
+        """Look at the clock, and return whether the run has been halted."""
+        if self._elapsed() >= self.options.max_time:
+            self.halted = self.halted or Status.MAX_TIME
+        return self.halted is not None
 
     def _elapsed(self) -> float:
         return time.perf_counter() - self._started
@@ -78,8 +138,7 @@ class Run:
             lanes, cost=cost, grad_norm=grad_norm, step=step, time=self._elapsed(), kept=1.0
         )
         self._show(Outcome(x, cost, grad_norm, Status.RUNNING))
-        if self._elapsed() >= self.options.max_time:
-            self.halted = self.halted or Status.MAX_TIME
+        self.must_stop()
 
     def _show(self, now: Outcome) -> None:
         if self.bar is not None:
@@ -174,7 +233,9 @@ class Run:
 
         counts = (self.objective.nfev, self.objective.njev)
         nfev, njev = (np.maximum(count - self._spared, min(count, 1)) for count in counts)
-        return Result.of(self.objective, outcome, self.nit, nfev, njev, self.method, history)
+        return self._result_type.of(
+            self.objective, outcome, self.nit, nfev, njev, self.method, history
+        )
 
 
 def _takes_result(callback: Callable) -> bool:

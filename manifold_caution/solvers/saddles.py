@@ -53,7 +53,7 @@ def begin_screen(s: State, w: Vectors) -> None:
     # Curvature counts when it is above the noise, and above what a symmetry's zero can show at a
     # point that is not quite stationary.
     s.shift = (3 * max(s.gradient_noise, s.eps * s.pull) / WIDEST + 2 * s.norm) / s.detail
-    if s.cg_memory == 1 and s.screen_left:
+    if s.cg_memory == 1 and s.screen_left and not s.has_model:
         # k steps cannot resolve less than this, and a symmetry would only unsettle them.
         s.shift = max(s.shift, s.greatest_curvature / (2.0 * s.screen_left) ** 2)
     _draw(s, w)

@@ -108,6 +108,7 @@ _SETTINGS = {
     "rise_tolerance": float,  # Atlas's
     "masked": bool,
     "preconditioned": bool,
+    "has_model": bool,  # whether that is by a model of the cost, which is near the true Hessian
     "has_exact": bool,  # whether exact Hessian products can be had
     "exact": bool,  # whether they are in use
     "dimension": int,  # the number of real coordinates

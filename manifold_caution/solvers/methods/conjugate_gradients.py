@@ -88,8 +88,9 @@ def _best_width(s: State) -> float:
 
 
 def _is_exact(s: State) -> bool:
-    # The search for a saddle trusts only the gradient: a user's Hessian may be Gauss and Newton's.
-    return s.exact and s.cg_radius < np.inf
+    # The search for a saddle does not trust a user's Hessian, which may be Gauss and Newton's.
+    # Beside a model, the products are autograd's.
+    return s.exact and (s.cg_radius < np.inf or s.has_model)
 
 
 def _ask_product(s: State) -> None:

@@ -42,6 +42,8 @@ ACCEPTABLE, POOR, GOOD = 0.1, 0.25, 0.75
 """Shares of the model's promise at which a step is taken, and the radius shrinks or grows."""
 FORCING = 0.1
 """The model is solved until its residual has fallen by this factor at least."""
+MODEL_FORCING = 1e-3
+"""With a model as the preconditioner, this takes two or three products."""
 WATCHDOG_STEPS = 8
 """At the forcing below, enough to bring a gradient down from 1 / ε."""
 WATCHDOG_FORCING = 0.01
@@ -61,7 +63,8 @@ def begin_model(s: State, w: Vectors) -> None:
 def solve_model(s: State, w: Vectors) -> None:
     assign(w, R, 1.0, D)
     # Superlinear convergence needs a residual that falls faster than the gradient.
-    share = min(np.sqrt(s.norm / s.greatest_norm), WATCHDOG_FORCING if s.watch else FORCING)
+    forcing = MODEL_FORCING if s.has_model else WATCHDOG_FORCING if s.watch else FORCING
+    share = min(np.sqrt(s.norm / s.greatest_norm), forcing)
     if s.tol >= 0 or s.goal >= 0:
         share = max(share, min((s.goal if s.goal >= 0 else tolerance(s)) / s.norm, 1.0) / 2)
     s.shift = 0.0

@@ -1,0 +1,250 @@
+"""A sum of squares as a cost, and its linearization at a point."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import scipy.sparse.linalg
+import torch
+from torch import Tensor
+
+from ..._arguments import choose, require
+from ..differences import SCHEMES
+from ..objective import MOST_DIFFERENCED, Lanes, Objective
+from ..point import Point, on_host, wide
+from ..variables import Variables
+from .basis import Basis, Unknowns
+from .losses import Loss
+from .products import Derived, Differenced, Steps
+from .residuals import ResidualForm
+from .sparsity import Compression, find_pattern
+
+Array = np.ndarray
+
+FEW_UNKNOWNS = 100
+"""Up to this many, the search for sparsity would take more products than it saves."""
+MOST_DENSE = 2**25
+"""The most entries that a dense Jacobian may have if there is another way: a quarter of a GB."""
+
+
+@dataclass
+class Linearization:
+    """The residuals and their Jacobian at a point, with a column for each unknown of `basis`.
+
+    Attributes:
+        weights: The loss's weight for each residual.
+        egrad: The cost's Euclidean gradient.
+        matrix: The Jacobian, dense or sparse, but for the `omitted` rows.
+        omitted: Whether each row is too wide to be stored, so that only `products` have it.
+    """
+
+    basis: Basis
+    cost: float
+    residuals: Array
+    weights: Array
+    egrad: Tensor
+    matrix: Any
+    omitted: Array
+    products: Any = None
+
+    @cached_property
+    def is_finite(self) -> bool:
+        entries = self.matrix if isinstance(self.matrix, np.ndarray) else self.matrix.data
+        return bool(self.egrad.isfinite().all() and np.isfinite(np.vdot(entries, entries)))
+
+    def ambient_jacobian(self) -> Any:
+        """Return the Jacobian with a column for each entry of x. It is an operator if it must be."""
+        duals, products = self.basis.duals, self.products
+        if not self.omitted.any():
+            return self.matrix @ duals.T
+        return scipy.sparse.linalg.LinearOperator(
+            (len(self.residuals), duals.shape[0]),
+            lambda v: products.product(np.ravel(v) @ duals),
+            lambda u: duals @ products.adjoint(np.ravel(u).astype(float)),
+            dtype=np.float64,
+        )
+
+
+class SumOfSquares(Objective):
+    """The cost of `least_squares`."""
+
+    def __init__(
+        self, fun: Callable, variables: Variables, args: Any, jac: Any, sparsity: Any, loss: Loss
+    ) -> None:
+        fits = jac is None or isinstance(jac, str) or callable(jac)
+        require(fits, "jac", jac, 'a function, "2-point", "3-point" or None')
+        self.is_derived = jac is None and not variables.numpy
+        super().__init__(fun, variables, args, jac=not self.is_derived)
+        if isinstance(jac, str):
+            choose("jac", jac, SCHEMES)
+        self.jac, self.loss = jac if callable(jac) else None, loss
+        self.is_differenced = not (self.is_derived or self.jac)
+        self.start = variables.start()
+        output = self._call(variables.to_user(self.start))
+        self.form = ResidualForm(output, variables)
+        self.eps = max(self.eps, self.form.eps)
+        self._last = self.start, self.form.flatten(output).detach()
+        self._linearized: Linearization | None = None
+        self.unknowns = Unknowns(variables, self.start)
+        self._steps = Steps(self.unknowns.count, self.eps)
+        self._has_products: bool | None = None
+        self._groups: Any = None
+        self._omitted = np.zeros(self.form.length, bool)
+        self._compression: Compression | None = None
+        self._is_declared = sparsity is not None and not self.jac
+        if self._is_declared:
+            pattern = self.form.real_matrix(sparsity, "jac_sparsity", pattern=True)
+            columns = scipy.sparse.csr_array(pattern @ self.unknowns.matrix())
+            self._compression = Compression(self.unknowns.count, columns)
+        elif self.unknowns.count <= FEW_UNKNOWNS:
+            self._compression = Compression(self.unknowns.count)
+
+    @property
+    def has_exact_jacobian(self) -> bool:
+        return bool(self.jac or self._has_products)
+
+    # The cost.
+
+    def residuals(self, x: Tensor) -> Tensor:
+        if not torch.equal(x, self._last[0]):
+            output = self._call(self.variables.to_user(x))
+            self._last = x.clone(), self.form.flatten(output).detach()
+        return self._last[1]
+
+    def _total(self, residuals: Tensor) -> Tensor:
+        return self.loss.cost(self.form.squares(wide(residuals)))
+
+    def _weights(self, residuals: Tensor) -> Array:
+        return on_host(self.loss.weights(self.form.squares(wide(residuals))))[self.form.owners]
+
+    def value(self, x: Tensor) -> Lanes:
+        residuals = self.residuals(x)  # a loss may hide an infinity
+        return np.float64(self._total(residuals).item() if residuals.isfinite().all() else np.nan)
+
+    def _differentiate(
+        self, output: Any, leaves: list[Tensor], create_graph: bool
+    ) -> tuple[Lanes, list[Tensor]]:
+        with torch.enable_grad():
+            return super()._differentiate(
+                self._total(self.form.flatten(output)), leaves, create_graph
+            )
+
+    def value_and_gradient(self, x: Tensor) -> tuple[Lanes, Tensor]:
+        if self.is_derived:
+            self.njev += 1
+            cost, _, gradients = self._autograd(x, create_graph=False)
+            return cost, self.variables.flatten(gradients)
+        if not np.isfinite(cost := self.value(x)):
+            return cost, torch.zeros_like(x)
+        return cost, self.linearize(x).egrad
+
+    def gradient(self, x: Tensor, cost: Lanes | None = None) -> Tensor:
+        return self.value_and_gradient(x)[1]
+
+    # The Jacobian.
+
+    def linearize(self, x: Tensor) -> Linearization:
+        """Linearize at a point where the residuals are finite."""
+        if self._linearized is not None and torch.equal(x, self._linearized.basis.point.x):
+            return self._linearized
+        self.njev += 1
+        basis, residuals = Basis(self.unknowns, Point(self.variables, x.clone())), self.residuals(x)
+        r, weights = on_host(residuals), self._weights(residuals)
+        products: Any = None
+        if self.jac is not None:
+            with torch.enable_grad():
+                output = self.jac(self.variables.to_user(x), *self.args)
+            given = self.form.real_matrix(output, "jac's result")
+            matrix, egrad = given @ basis.vectors, basis.tensor((weights * r) @ given)
+            matrix = matrix if isinstance(matrix, np.ndarray) else matrix.tocsr().sorted_indices()
+        elif self.is_derived:
+            products = self._derive(basis, weights * r)
+            egrad = products.egrad
+            if self._has_products is None and egrad.isfinite().all():
+                self._has_products = products.is_differentiable_twice(self.eps)
+            products = products if self._has_products else self._difference(basis, r)
+            matrix = self._assemble(products)
+        else:
+            products = self._difference(basis, r)
+            matrix = self._assemble(products)
+            egrad = basis.tensor(basis.duals @ ((weights * r) @ matrix))
+        found = Linearization(
+            basis, self.value(x), r, weights, egrad, matrix, self._omitted, products
+        )
+        self._linearized = found
+        return found
+
+    def _derive(self, basis: Basis, weighted: Array) -> Derived:
+        leaves = [leaf.requires_grad_() for leaf in self.variables.leaves(basis.point.x)]
+        with torch.enable_grad():
+            output = self._call(self.variables.nest(leaves))
+            residuals = self.form.flatten(output)
+        if self.njev == 1:
+            self._differentiate(output, leaves, create_graph=False)  # for its errors
+        return Derived(basis, leaves, residuals, basis.tensor(weighted))
+
+    def _difference(self, basis: Basis, centre: Array) -> Differenced:
+        def values(y: Tensor) -> Array:
+            self._check_time()
+            return on_host(self.form.flatten(self._call(self.variables.to_user(y))))
+
+        return Differenced(basis, values, centre, self._steps, self.eps)
+
+    def _assemble(self, products: Derived | Differenced) -> Any:
+        """Return the Jacobian, with its pattern widened if a branch of `fun` has changed it."""
+        if self._compression is None:
+            self._search(products)
+        assert self._compression is not None
+        matrix = products.matrix(self._compression)
+        if self._groups is None or not (products.missed(matrix, self.eps) & ~self._omitted).any():
+            return matrix
+        self._search(products)
+        matrix = products.matrix(self._compression)
+        if self._groups is not None and isinstance(products, Derived):
+            # A backward pass that removes NaN hides its pattern, but not its products.
+            self._omitted = self._omitted | products.missed(matrix, self.eps)
+        return matrix
+
+    def _search(self, products: Derived | Differenced) -> None:
+        unknowns, rows = self.unknowns, self.form.length
+        found, too_wide = find_pattern(products.reached, rows, unknowns.groups)
+        if isinstance(products, Differenced) and too_wide.any():
+            if unknowns.count > MOST_DIFFERENCED:
+                raise ValueError(
+                    f"Some residuals depend on many of the {unknowns.count} unknowns, so each "
+                    f"Jacobian would take {2 * unknowns.count} evaluations of fun. Pass jac or "
+                    "jac_sparsity, or a tensor start and a function that torch can differentiate."
+                )
+            is_dense = True
+        else:
+            # A few wide rows are left to conjugate gradients, which take a step for each.
+            is_dense = too_wide.sum() > FEW_UNKNOWNS and rows * unknowns.count <= MOST_DENSE
+        if is_dense:
+            self._groups, self._omitted = None, np.zeros(rows, bool)
+            self._compression = Compression(unknowns.count)
+            return
+        self._groups = found if self._groups is None else self._groups + found
+        self._omitted = self._omitted | too_wide
+        self._compression = Compression(unknowns.count, self._groups[:, unknowns.group_of])
+
+    def fault(self, x: Tensor) -> str | None:
+        """Test the user's `jac` or `jac_sparsity` against the residuals. Describe any mismatch."""
+        if not (self.jac or self._is_declared):
+            return None
+        here = self.linearize(x)
+        products = here.products or self._difference(here.basis, here.residuals)
+        if not len(rows := np.flatnonzero(products.missed(here.matrix, self.eps))):
+            return None
+        where = f"for {len(rows)} of the residuals, first at index {self.form.owners[rows[0]]}"
+        if self.jac:
+            return (
+                f"jac does not match fun {where}. Its entry (i, j) must be the derivative of "
+                "residual i by entry j of x, both flattened. Leave it out to have it found."
+            )
+        return (
+            f"jac_sparsity leaves out entries {where}. It must be nonzero wherever the Jacobian "
+            "can be, at any point. Leave it out to have it found."
+        )

@@ -1,0 +1,194 @@
+"""A Jacobian's products with vectors at one point, by autograd or by finite differences."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..differences import RETUNINGS, Stencil, measure_noise, retuned
+from ..point import on_host
+from .basis import Basis
+from .sparsity import Compression
+
+Array = np.ndarray
+
+
+def column_norms(matrix: Any, weights: Array | None = None) -> Array:
+    """Return the norms of a dense or sparse matrix's columns, with each row's square weighted."""
+    weights = np.ones(matrix.shape[0]) if weights is None else weights
+    return np.sqrt(weights @ matrix**2)
+
+
+def signed_uniform(count: int) -> Array:
+    """Return random numbers between ½ and 1 in magnitude, the same on every call."""
+    numbers = np.random.default_rng(0).uniform(-0.5, 0.5, count)
+    return numbers + np.copysign(0.5, numbers)
+
+
+class Derived:
+    """Products by autograd.
+
+    The backward pass u ↦ Jᵀu is linear, and its own backward pass is v ↦ Jv. So `fun` runs once
+    for all the products, and may do anything that ordinary autograd allows.
+    """
+
+    def __init__(self, basis: Basis, leaves: list[Tensor], residuals: Tensor, u: Tensor) -> None:
+        self._basis, self._variables = basis, basis.point.variables
+        self._leaves, self._residuals, self._u = leaves, residuals, u.requires_grad_()
+        self._pulled = self._backward(self._u, create_graph=True)
+        self.egrad = self._variables.flatten([part.detach().to_dense() for part in self._pulled])
+
+    def _backward(self, u: Tensor, create_graph: bool = False) -> tuple[Tensor, ...]:
+        with torch.enable_grad():
+            return torch.autograd.grad(
+                self._residuals, self._leaves, u, True, create_graph, materialize_grads=True
+            )
+
+    def _forward(self, flat: Array) -> Array:
+        variables, outputs, tangents = self._variables, [], []
+        parts = variables.split(self._basis.tensor(flat))
+        for block, pulled, part in zip(variables.blocks, self._pulled, parts, strict=True):
+            if pulled.requires_grad and flat[block.span].any():  # else that work is skipped
+                outputs.append(pulled)
+                tangents.append(part.to(block.dtype))
+        if not outputs:
+            return np.zeros(len(self._u))
+        product = torch.autograd.grad(outputs, self._u, tangents, True, materialize_grads=True)
+        return product[0].numpy(force=True)
+
+    def product(self, z: Array) -> Array:
+        return self._forward(self._basis.vectors @ z)
+
+    def adjoint(self, u: Array) -> Array:
+        parts = [part.to_dense() for part in self._backward(self._basis.tensor(u))]
+        return on_host(self._variables.flatten(parts)) @ self._basis.vectors
+
+    def is_differentiable_twice(self, eps: float) -> bool:
+        """Whether ⟨u, Jz⟩ = ⟨Jᵀu, z⟩. A backward pass may have no derivative, or a partial one."""
+        u, z = signed_uniform(len(self._u)), signed_uniform(self._basis.unknowns.count)[::-1]
+        try:
+            terms, others = u * self.product(z), self.adjoint(u) * z
+        except RuntimeError:
+            return False
+        slack = eps ** (2 / 3) * (np.linalg.norm(terms) + np.linalg.norm(others))
+        return bool(abs(terms.sum() - others.sum()) <= slack)
+
+    def reached(self, groups: Array) -> Array:
+        """A NaN tangent reaches what depends on it, even where the derivative is now zero."""
+        chosen = groups[self._basis.unknowns.entry_group]
+        return np.isnan(self._forward(np.where(chosen, np.nan, 0.0)))
+
+    def matrix(self, compression: Compression) -> Any:
+        return compression.recover(
+            self.product(chosen * 1.0) for chosen in compression.selections()
+        )
+
+    def missed(self, matrix: Any, eps: float) -> Array:
+        """Return whether each row of `matrix` lacks an entry, as a random product shows."""
+        sizes = column_norms(matrix)
+        z = signed_uniform(len(sizes)) / np.where(sizes > 0, sizes, 1)
+        # Rows whose terms cancel keep the rounding of an ordinary row.
+        terms = abs(matrix) @ abs(z)
+        return abs(self.product(z) - matrix @ z) > eps**0.5 * (terms + terms.mean())
+
+
+class Steps:
+    """What differences keep from one point to the next.
+
+    Attributes:
+        shares: Each unknown's step, as a share of its scale.
+        noise: Each residual's noise.
+        measured_at: The residuals' norm when that was measured.
+    """
+
+    def __init__(self, unknowns: int, eps: float) -> None:
+        self.shares, self.noise = np.full(unknowns, eps ** (1 / 3)), np.zeros(1)
+        self.measured_at = np.nan
+
+
+class Differenced:
+    """Products by second-order differences, with steps that suit the noise and each unknown."""
+
+    def __init__(
+        self,
+        basis: Basis,
+        values: Callable[[Tensor], Array],
+        centre: Array,
+        steps: Steps,
+        eps: float,
+    ) -> None:
+        self._basis, self._values, self._centre = basis, values, centre
+        self._steps, self._eps = steps, eps
+        if (
+            not 0.1 < (size := np.linalg.norm(centre)) / steps.measured_at < 10
+            and size != steps.measured_at
+        ):
+            steps.noise = measure_noise(values, basis.chart, eps, centre, steps.noise)
+            steps.measured_at = size
+        self.noise = np.maximum(steps.noise, eps * abs(centre))
+        self._place()
+
+    def _shares(self) -> Array:
+        shares = np.full(len(self._basis.point.x), self._eps ** (1 / 3))
+        shares[self._basis.unknowns.slots] = self._steps.shares
+        return shares
+
+    def _place(self) -> None:
+        basis = self._basis
+        self._stencil = Stencil(basis.chart, basis.tensor(self._shares()))
+        self.widths = on_host(self._stencil.steps)[basis.unknowns.slots]
+        """Each unknown's step. It is zero for one that two equal bounds hold."""
+        self._base = self._stencil.base(self._values, self._centre, forward=False)
+
+    def differences(self, z: Array) -> Array:
+        """Return the first and the second difference along `z`, in units of the `widths`."""
+        move = self._basis.tensor(self._basis.coordinates @ (z * self.widths))
+        return self._stencil.along(self._values, self._centre, move, forward=False) - self._base
+
+    def _error(self) -> Array:
+        """Return a bound on the noise in each residual's first difference."""
+        return self.noise * (40 if self._stencil.one_sided else 10)
+
+    def reached(self, groups: Array) -> Array:
+        chosen = groups[self._basis.unknowns.group_of]
+        return (self.differences(chosen * signed_uniform(len(chosen))) != 0).any(0)
+
+    def matrix(self, compression: Compression) -> Any:
+        for remaining in reversed(range(RETUNINGS)):
+            pairs = [self.differences(chosen * 1.0) for chosen in compression.selections()]
+            rises, bends = (compression.recover(pair[k] for pair in pairs) for k in (0, 1))
+            noise = column_norms(rises != 0, self.noise**2)
+            noise = np.where(noise > 0, noise, self.noise.max())
+            norms = column_norms(rises), column_norms(bends)
+            shares = retuned(self._steps.shares, *norms, noise, self._eps)[0]
+            if not remaining or (shares == self._steps.shares).all():
+                break
+            self._steps.shares = shares
+            self._place()
+        inverse = np.where(self.widths > 0, 1 / self.widths, 0)
+        self.errors = lambda u: column_norms(rises != 0, (self._error() / 10 * u) ** 2) * inverse
+        """The error in each entry of Jᵀu."""
+        return scaled_columns(rises, inverse)
+
+    def missed(self, matrix: Any, eps: float) -> Array:
+        """Return whether each row of `matrix` is at odds with a difference in a random direction.
+
+        A wrong entry errs in proportion to the step. Noise, higher orders and kinks do not, or else
+        they show in the second difference too.
+        """
+        z = signed_uniform(len(self.widths))
+        expected, terms = matrix @ (z * self.widths), abs(matrix) @ self.widths
+        (rise, bend), (short_rise, _) = self.differences(z), self.differences(z / 4)
+        error, short_error = rise - expected, 4 * short_rise - expected
+        slack = eps**0.25 * (terms + abs(rise)) + abs(bend) + 4 * self._error()
+        return (abs(error) > slack) & (abs(error - short_error) < abs(error) / 4)
+
+
+def scaled_columns(matrix: Any, factors: Array) -> Any:
+    """Multiply each column of a dense matrix, or of a sparse one without changing its pattern."""
+    if isinstance(matrix, np.ndarray):
+        return matrix * factors
+    parts = matrix.data * factors[matrix.indices], matrix.indices, matrix.indptr
+    return type(matrix)(parts, matrix.shape)

@@ -1,0 +1,124 @@
+"""Three ways to apply (AᵀA + λI)⁻¹, for a Jacobian A whose columns have norms of at most 1."""
+
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import qdldl
+import scipy.linalg
+import scipy.sparse
+import scipy.sparse.linalg
+
+Array = np.ndarray
+
+LEAST_DAMPING = 1e-13
+"""Forming AᵀA errs by some hundreds of ε. With this added, its factor is positive definite."""
+MOST_ENTRIES = 2**27
+"""The most entries in a sparse factor, or in the normal equations: 2 GB with their indices."""
+MOST_WORK = 5000
+"""A factor is also too large if it takes as many operations as this many products with AᵀA."""
+
+
+class DenseFactor:
+    """QR, and then the singular values of R, which serve every λ and show the rank.
+
+    Nothing is squared, so a step is good up to a condition number of 1 / ε.
+    """
+
+    is_exact = True
+    least_damping = 0.0
+
+    def __init__(self, a: Array, r: Array, error: float) -> None:
+        """`error` is the share by which `a` may be wrong. Below it a singular value is zero."""
+        projected, triangle = scipy.linalg.qr_multiply(a, r)
+        u, values, axes = scipy.linalg.svd(triangle, False, lapack_driver="gesvd")
+        rank = (values > error * values[0] * np.sqrt(max(a.shape))).sum()
+        self._values, self._axes = values[:rank], axes[:rank]
+        self._projected = projected @ u[:, :rank]
+
+    def step(self, damping: float) -> Array:
+        return (-self._projected * self._values / (self._values**2 + damping)) @ self._axes
+
+    def solve(self, b: Array, damping: float) -> Array:
+        """Along the null space, act as along an ordinary column, so as not to magnify noise."""
+        along = self._axes @ b
+        y = (along / (self._values**2 + damping)) @ self._axes
+        return y if len(along) == len(b) else y + (b - along @ self._axes) / (1 + damping)
+
+
+class SparseFactor:
+    """QDLDL's factorization of the normal equations. It keeps its ordering while the pattern lasts."""
+
+    is_exact = True
+    least_damping = LEAST_DAMPING
+
+    def __init__(self) -> None:
+        self._upper: Any = None
+        self._solver: Any = None
+        self._damping = np.nan
+
+    def has_pattern(self, upper: Any) -> bool:
+        return self._upper is not None and all(
+            np.array_equal(getattr(upper, name), getattr(self._upper, name))
+            for name in ("indptr", "indices")
+        )
+
+    def load(self, upper: Any) -> None:
+        """Take an upper triangle in sorted compressed columns, with the whole diagonal stored."""
+        self._solver = self._solver if self.has_pattern(upper) else None
+        self._upper, self._damping = upper, np.nan
+        self._diagonal = upper.data[upper.indptr[1:] - 1]
+
+    def solve(self, b: Array, damping: float) -> Array:
+        if damping != self._damping:
+            upper, self._damping = self._upper, damping
+            upper.data[upper.indptr[1:] - 1] = self._diagonal + damping
+            if self._solver is None:
+                self._solver = qdldl.Solver(upper, upper=True)
+            else:
+                self._solver.update(upper, upper=True)
+        return self._solver.solve(b)
+
+
+class DiagonalFactor:
+    """Jacobi's preconditioner, for where no factor fits."""
+
+    is_exact = False
+    least_damping = LEAST_DAMPING
+
+    def solve(self, b: Array, damping: float) -> Array:
+        return b / (1 + damping)
+
+
+def upper_normal_matrix(a: Any) -> Any:
+    """Return the upper triangle of AᵀA in the pattern that `a` allows, whatever its values."""
+    columns, count = a.tocsc(), a.shape[1]
+    arrays = a.indptr, a.indices, a.data, columns.indptr, columns.indices, columns.data
+    upper = scipy.sparse.csc_array(_kernels().upper_gram(*arrays), shape=(count, count))
+    upper.sort_indices()
+    return upper
+
+
+def factor_fits(a: Any, group_of: Array) -> bool:
+    """Whether the factor of AᵀA is worth making. It is counted on the graph of the groups."""
+    count, widths = a.shape[1], np.diff(a.indptr).astype(float)
+    if count**3 / 3 <= MOST_WORK * a.nnz:
+        return count * count <= MOST_ENTRIES
+    reach = scipy.sparse.csr_array((np.ones(a.nnz), group_of[a.indices], a.indptr.copy()))
+    reach.sum_duplicates()
+    groups = reach.shape[1]
+    size = count / groups
+    if min(widths @ widths, count * count) > MOST_ENTRIES * size**2:
+        return False
+    graph = reach.T @ reach
+    # SciPy offers the minimum degree ordering only inside SuperLU, here told to drop all entries.
+    dominant = (graph + scipy.sparse.diags_array(graph.sum(0) + 1)).tocsc()
+    settings = {"permc_spec": "MMD_AT_PLUS_A", "options": {"SymmetricMode": True}}
+    order = scipy.sparse.linalg.spilu(dominant, 1.0, 1, diag_pivot_thresh=0, **settings).perm_c
+    graph = graph[np.argsort(order)][:, np.argsort(order)]
+    limits = MOST_ENTRIES / size**2, MOST_WORK * max(graph.nnz * size**2, a.nnz) / size**3
+    return _kernels().factor_fits(graph.indptr.astype(int), graph.indices.astype(int), *limits)
+
+
+def _kernels() -> Any:
+    return import_module("...kernels.graphs", __package__)  # Numba is slow to load

@@ -1,0 +1,129 @@
+"""`least_squares`: check the arguments, and alternate the method with the stopping test."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from ...manifolds import Euclidean
+from ...problems.squares.losses import Loss
+from ...problems.squares.objective import SumOfSquares
+from ..loop import Outcome
+from ..options import LeastSquaresOptions
+from ..run import Run, prepare
+from ..status import Status
+from .levenberg_marquardt import LevenbergMarquardt
+from .newton import finish
+from .result import LeastSquaresResult
+
+_MESSAGES = {
+    Status.MAX_ITERATIONS: "Reached maxiter before converging. Go on from this x, or start nearer.",
+    Status.STALLED: (
+        "No step lowers the cost, but x could not be shown to be a minimum. If the residuals are "
+        "too noisy for that, compute them in float64, with a torch function or with jac. Otherwise "
+        "they may have a kink here, or a variable may have lost its effect: try another start."
+    ),
+    Status.WRONG_GRADIENT: (
+        "The derivatives do not match the residuals. Compute all of them from x with torch "
+        'operations, without item(), detach() or NumPy, or pass jac="3-point".'
+    ),
+    Status.NOT_FINITE: (
+        "The residuals at x0 are not finite, or their derivatives are not, as those of a square "
+        "root are at zero. Start from another point."
+    ),
+}
+
+
+def least_squares(
+    fun: Callable[..., Any],
+    x0: Any,
+    manifold: Any = None,
+    *,
+    args: Any = (),
+    jac: Callable[..., Any] | str | None = None,
+    jac_sparsity: Any = None,
+    loss: str = "linear",
+    f_scale: float = 1.0,
+    tol: float | None = None,
+    maxiter: int | None = None,
+    callback: Callable[..., Any] | None = None,
+    progress: bool = False,
+    options: Mapping[str, Any] | None = None,
+) -> LeastSquaresResult:
+    """Minimize half a sum of squares over a manifold, as `scipy.optimize.least_squares` would.
+
+    The method is Levenberg and Marquardt's, on a Jacobian whose sparsity is found for you.
+
+    Args:
+        fun: The residuals, `fun(x, *args)`: a tensor or an array of any shape, or a tuple of
+            them, real or complex.
+        x0: The start, as for `minimize`. A tensor gets autograd. With an array or a list, `fun`
+            and `jac` take NumPy arrays. A tuple or dict holds several variables.
+        manifold: A manifold, or a tuple or dict of them that matches `x0`. None is flat space.
+        args: More arguments for `fun` and `jac`.
+        jac: The Jacobian, `jac(x, *args)`, dense or sparse, with a row for each residual and a
+            column for each entry of x, both flattened. Without it a NumPy function is
+            differenced, as any is with "3-point" or "2-point", which are the same here.
+        jac_sparsity: A matrix of that shape, nonzero wherever the Jacobian can be. It saves the
+            search for that pattern.
+        loss: "linear", or the robust "soft_l1", "huber", "cauchy" or "arctan".
+        f_scale: The size of residual at which a robust loss leaves the square.
+        tol: A bound on the gradient's norm, as for `minimize`. By default the run stops when a
+            Newton step is under 1e-8 of the variables' sizes, or the noise allows no more.
+        maxiter: The most iterations, by default 2000.
+        callback: As for `minimize`.
+        progress: Whether to show a progress bar.
+        options: "max_time", "screen_steps", "maxiter", "gtol" and "disp", as for `minimize`.
+
+    Ctrl-C raises KeyboardInterrupt as usual, with the best result so far as its attribute `result`.
+    """
+    with ExitStack() as stack:
+        chosen, rho = LeastSquaresOptions(options, tol, maxiter), Loss(loss, f_scale)
+        variables, bar = prepare(
+            stack,
+            x0,
+            Euclidean() if manifold is None else manifold,
+            False,
+            chosen,
+            callback,
+            progress,
+        )
+        objective = SumOfSquares(fun, variables, args, jac, jac_sparsity, rho)
+        run = Run(objective, chosen, callback, bar, LeastSquaresResult)
+        fault = None
+
+        def solve() -> Any:
+            nonlocal fault
+            outcome, fault = _solve(objective, run)
+            return run.result(outcome)
+
+        result: Any = run.guarded(objective.start, solve)
+        result.message = fault or _MESSAGES.get(result.status, result.message)
+    if chosen.disp:
+        print(result)
+    return result
+
+
+def _solve(objective: SumOfSquares, run: Run) -> tuple[Outcome, str | None]:
+    """Return the outcome, and what is wrong with the user's Jacobian if anything is."""
+    x, cost = objective.start, objective.value(objective.start)
+    if not (np.isfinite(cost) and objective.linearize(x).is_finite):
+        run.start(cost, np.nan)
+        return Outcome(x, cost, np.nan, Status.NOT_FINITE, x * np.nan), None
+    method = LevenbergMarquardt(objective, run, objective.linearize(x))
+    outcome = method.outcome(Status.RUNNING)
+    # An entry that is wrong may be zero at the start, so the end is tested too.
+    if (fault := objective.fault(x)) is None:
+        outcome = _alternate(method, run)
+        fault = None if run.halted else objective.fault(outcome.x)
+    return (outcome._replace(status=Status.WRONG_GRADIENT) if fault else outcome), fault
+
+
+def _alternate(method: LevenbergMarquardt, run: Run) -> Outcome:
+    while (status := method.descend()) == Status.RUNNING:
+        outcome = finish(method.objective, method.model, run)
+        if outcome.status != Status.MAX_ITERATIONS or run.nit >= run.maxiter:
+            return outcome
+        method.move(method.objective.linearize(outcome.x), afresh=True)
+    return method.outcome(status)

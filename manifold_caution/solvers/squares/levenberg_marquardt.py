@@ -1,0 +1,114 @@
+"""Levenberg and Marquardt's method, with the damping set by a trust radius (Moré, 1978)."""
+
+import numpy as np
+from torch import Tensor
+
+from ...problems.point import Point, on_host
+from ...problems.squares.objective import Linearization, SumOfSquares
+from ..iteration import DISTANCE, FEW_DIGITS
+from ..loop import Outcome
+from ..methods.trust_regions import GOOD, POOR
+from ..run import Run
+from ..status import Status
+from .model import Array, Model, Workspace
+
+ACCEPTABLE = 1e-4
+"""The share of the model's promise that a step must keep, as in MINPACK."""
+LENGTHS = (0.5, 1.25)
+"""A damped step is taken once its length is between these multiples of the radius."""
+MOST_DAMPINGS = 10
+"""The most values of λ to try for one step. Newton's method seldom needs three."""
+NEAR, SLOW = 1e-4, 1e-7
+"""Newton's method takes over when a step promises less than this share of the cost: the first
+for an undamped step, and the second for a damped one, whose model must then be at fault."""
+
+
+def gradient_norm(point: Point, egrad: Tensor) -> float:
+    return point.length(point.each("sharp", point.each("stationarity", egrad)))
+
+
+class LevenbergMarquardt:
+    """One run of the method. `descend` may be called again after `move`."""
+
+    def __init__(self, objective: SumOfSquares, run: Run, here: Linearization) -> None:
+        self.objective, self.run, self.here = objective, run, here
+        error = objective.eps if objective.has_exact_jacobian else objective.eps ** (2 / 3)
+        self._workspace = Workspace(objective.unknowns, error)
+        self.model, self._damping = Model(here, self._workspace), 0.0
+        self._radius = self._size() or np.sqrt(2 * here.cost)
+        self._norm = gradient_norm(here.basis.point, here.egrad)
+        run.start(here.cost, self._norm)
+
+    def outcome(self, status: int) -> Outcome:
+        return Outcome(self.here.basis.point.x, self.here.cost, self._norm, status, self.here.egrad)
+
+    def _size(self) -> float:
+        return float(np.linalg.norm(self.model.scales * self.here.basis.magnitudes()))
+
+    def move(self, there: Linearization, afresh: bool = False) -> None:
+        self.here, self.model = there, Model(there, self._workspace, afresh)
+        self._norm = gradient_norm(there.basis.point, there.egrad)
+        if afresh:
+            self._radius = self._size() or np.sqrt(2 * there.cost)
+
+    def descend(self) -> Status:
+        """Iterate until the run must end, or return RUNNING when there is little left to gain."""
+        run, least_share = self.run, max(DISTANCE, FEW_DIGITS * self.objective.eps)
+        while True:
+            run.last = self.outcome(Status.RUNNING)
+            if run.must_stop():
+                return Status(run.halted)
+            if self._norm <= (run.tol or 0.0) or run.nit >= run.maxiter:
+                return Status.RUNNING
+            y = self._damped_step()
+            is_damped = self._damping > self.model.least_damping
+            promise = self.model.fall(y) / self.here.cost
+            sizes = self.model.scales * self.here.basis.magnitudes()
+            if not promise > (SLOW if is_damped else NEAR) or (abs(y) <= least_share * sizes).all():
+                return Status.RUNNING
+            if np.linalg.norm(y) <= FEW_DIGITS * self.objective.eps * np.linalg.norm(sizes):
+                return Status.RUNNING
+            self._try(y)
+
+    def _damped_step(self) -> Array:
+        """Return the undamped step if it is within the radius, or else one that about reaches it."""
+        model, radius = self.model, self._radius
+        low, high = model.least_damping, np.linalg.norm(model.gradient) / radius
+        damping = max(min(self._damping, high), low)
+        for _ in range(MOST_DAMPINGS):
+            self._damping, y = damping, model.step(damping)
+            length = np.linalg.norm(y)
+            if length > LENGTHS[1] * radius:
+                low = damping
+            elif length < LENGTHS[0] * radius and damping > model.least_damping:
+                high = damping
+            else:
+                return y
+            # Newton's method on 1 / ‖y(λ)‖, which is nearly linear in λ (Hebden, 1973).
+            damping += (length / radius - 1) * length**2 / (y @ model.solve(y, damping))
+            if not low < damping < high:
+                untried = low == model.least_damping and length < radius
+                damping = low if untried else max(np.sqrt(low * high), high / 1000)
+        return y * min(radius / length, 1.0)
+
+    def _try(self, y: Array) -> None:
+        """Take the step if it keeps enough of its promise, and adjust the radius."""
+        here, model, objective = self.here, self.model, self.objective
+        point, length = here.basis.point, np.linalg.norm(y)
+        x = point.each("projected_step", here.basis.step(y / model.scales))
+        if point.is_bounded:  # a bound may have cut the step short
+            unknowns = objective.unknowns
+            taken = on_host(x - point.x)[unknowns.slots] * model.scales
+            y = np.where(unknowns.is_bounded, taken, y)
+        fall = here.cost - objective.value(x) if x.isfinite().all() else np.nan
+        ratio = fall / promise if (promise := model.fall(y)) > 0 else np.nan
+        if ratio > ACCEPTABLE and (there := objective.linearize(x)).is_finite:
+            self.move(there)
+            stride = point.length(point.each("difference", x))
+            self.run.advance(x, there.cost, self._norm, stride, np.True_)
+        else:
+            ratio = 0.0
+        if ratio < POOR:
+            self._radius = length / 4
+        elif ratio > GOOD:
+            self._radius, self._damping = max(self._radius, 2 * length), self._damping / 10

@@ -1,0 +1,155 @@
+"""Gauss and Newton's model of the cost at one point, and its damped steps."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse.linalg
+from torch import Tensor
+
+from ...problems.point import on_host
+from ...problems.squares.basis import Unknowns
+from ...problems.squares.objective import FEW_UNKNOWNS, MOST_DENSE, Linearization
+from ...problems.squares.products import column_norms, scaled_columns, signed_uniform
+from ...problems.squares.sparsity import WIDEST_ROW, without_rows
+from .factors import DenseFactor, DiagonalFactor, SparseFactor, factor_fits, upper_normal_matrix
+
+Array = np.ndarray
+
+NORM_SAMPLES = 8
+"""Random products that estimate the norms of columns that are not stored, to about a quarter."""
+FORCING, MOST_INNER = 1e-3, 500
+"""Conjugate gradients end once the residual has fallen by this factor, or after this many steps."""
+UNSEEN = 1e-3
+"""The preconditioner's weight on directions that A does not see. It errs by this on the others."""
+
+
+class Workspace:
+    """What one model leaves for the next.
+
+    Attributes:
+        norms: The greatest norm that each column has had (Moré, 1978). A variable that is losing
+            its effect is then still damped, and does not run away.
+    """
+
+    def __init__(self, unknowns: Unknowns, error: float) -> None:
+        self.unknowns, self.error, self.norms = unknowns, error, np.zeros(unknowns.count)
+        self._sparse, self._fits, self._judged = SparseFactor(), False, 0
+
+    def pooled(self, norms: Array) -> Array:
+        """Give all the unknowns of a point one norm, since its basis is arbitrary."""
+        groups = self.unknowns.group_of
+        means = np.bincount(groups, norms**2)[groups] / np.bincount(groups)[groups]
+        return np.where(self.unknowns.has_basis, np.sqrt(means), norms)
+
+    def factor(self, a: Any, r: Array) -> Any:
+        if isinstance(a, np.ndarray):
+            return DenseFactor(a, r, self.error)
+        if a.nnz > 1.1 * self._judged:  # the pattern has grown
+            self._fits, self._judged = factor_fits(a, self.unknowns.group_of), a.nnz
+        if not (self._fits and a.nnz):
+            return DiagonalFactor()
+        self._sparse.load(upper_normal_matrix(a))
+        return self._sparse
+
+
+class Model:
+    """½‖A·y + r‖², with the loss's weights in A and r, and unknowns y that give A unit columns.
+
+    Attributes:
+        norms: The norm of each column of the weighted Jacobian.
+        scales: The factors from the basis's unknowns to y.
+        gradient: The cost's gradient in y.
+    """
+
+    def __init__(self, here: Linearization, workspace: Workspace, afresh: bool = False) -> None:
+        self.here, self._roots = here, np.sqrt(here.weights)
+        matrix, self._wide = here.matrix, None
+        count = matrix.shape[1]
+        small = count <= FEW_UNKNOWNS and count * matrix.shape[0] <= MOST_DENSE
+        if small and not isinstance(matrix, np.ndarray):
+            matrix = matrix.toarray()
+        squares = column_norms(matrix, here.weights) ** 2
+        if here.omitted.any():
+            rng, seen = np.random.default_rng(0), self._roots * here.omitted
+            samples = (rng.choice((-1, 1), len(seen)) * seen for _ in range(NORM_SAMPLES))
+            squares += sum(here.products.adjoint(u) ** 2 for u in samples) / NORM_SAMPLES
+        self.norms = workspace.pooled(np.sqrt(squares))
+        workspace.norms = self.norms if afresh else np.maximum(workspace.norms, self.norms)
+        self.scales = np.where(workspace.norms > 0, workspace.norms, 1.0)
+
+        # An entry that a bound holds has no column. Any other constraint needs the projection.
+        self._free, self._projects = np.ones(count, bool), workspace.unknowns.projects
+        if self._projects:
+            z = signed_uniform(count)
+            image = here.basis.on_face(z, here.egrad)
+            self._free, self._projects = image != 0, ((image != 0) & (image != z)).any()
+        self._a = scaled_columns(matrix, self._free / self.scales)
+        if isinstance(matrix, np.ndarray):
+            self._a *= self._roots[:, None]
+            stored = self._a * ~here.omitted[:, None] if here.omitted.any() else self._a
+            too_wide = here.omitted
+        else:
+            self._a.data *= np.repeat(self._roots, widths := np.diff(matrix.indptr))
+            too_wide = here.omitted | (widths > max(WIDEST_ROW**2 // 4, FEW_UNKNOWNS))
+            stored = without_rows(self._a, too_wide)
+        self._factor = workspace.factor(stored, self._roots * here.residuals)
+        self._is_exact = self._factor.is_exact and not (self._projects or too_wide.any())
+        # Directions that only the missing rows determine must not swamp the preconditioner.
+        self._shift = workspace.error**0.5 if too_wide.any() or self._projects else 0.0
+        self.least_damping = self._factor.least_damping
+        self.gradient = self._restrict(on_host(here.egrad) @ here.basis.vectors / self.scales)
+
+    def _project(self, y: Array) -> Array:
+        if not self._projects:
+            return y * self._free
+        return self.here.basis.on_face(y / self.scales, self.here.egrad) * self.scales
+
+    def _restrict(self, b: Array) -> Array:
+        """Apply the adjoint of `_project`."""
+        if not self._projects:
+            return b * self._free
+        return self.here.basis.on_face(b * self.scales, self.here.egrad, adjoint=True) / self.scales
+
+    def _times(self, y: Array) -> Array:
+        if self.here.omitted.any():
+            return self._roots * self.here.products.product(y / self.scales)
+        return self._a @ y
+
+    def _adjoint(self, u: Array) -> Array:
+        if self.here.omitted.any():
+            return self.here.products.adjoint(self._roots * u) / self.scales
+        return u @ self._a
+
+    def fall(self, y: Array) -> float:
+        """Return the fall in cost that the model promises."""
+        return -(self.gradient @ y) - np.square(self._times(y)).sum() / 2
+
+    def step(self, damping: float) -> Array:
+        if self._is_exact and isinstance(self._factor, DenseFactor):
+            return self._factor.step(damping) * self._free
+        return self.solve(-self.gradient, damping)
+
+    def solve(self, b: Array, damping: float) -> Array:
+        """Apply (AᵀA + λI)⁻¹ on the tangent space, by conjugate gradients if the factor is partial."""
+        if self._is_exact:
+            return self._factor.solve(b * self._free, damping)
+        normal, inverse = (
+            scipy.sparse.linalg.LinearOperator((len(b), len(b)), apply, dtype=np.float64)
+            for apply in (
+                lambda y: self._restrict(self._adjoint(self._times(y)) + damping * y),
+                lambda c: self._project(self._factor.solve(c, damping + self._shift)),
+            )
+        )
+        b = self._restrict(b)
+        return scipy.sparse.linalg.cg(normal, b, rtol=FORCING, maxiter=MOST_INNER, M=inverse)[0]
+
+    def precondition(self, egrad: Tensor) -> Tensor:
+        """Map a Euclidean gradient to an ambient vector, as the inverse Hessian roughly would."""
+        basis, damping = self.here.basis, self.least_damping + self._shift
+        b = on_host(egrad) @ basis.vectors / self.scales
+        y = self._factor.solve(b, damping)
+        if self._is_exact and damping:
+            # The damped inverse magnifies a free gauge by 1 / λ, and Newton's steps would wander
+            # along it. A second pass keeps only what A sees, and b stands in for the rest.
+            y = self._factor.solve(self._adjoint(self._times(y)), damping) + UNSEEN * b
+        return basis.tensor(basis.vectors @ (y / self.scales))

@@ -30,7 +30,9 @@ def _gauss(b: Any, x: Any, m: Any) -> Any:
 def _enso(b: Any, x: Any, m: Any) -> Any:
     cycles = ((12, b[1], b[2]), b[3:6], b[6:9])
     angle = 2 * math.pi * x
-    return b[0] + sum(c * m.cos(angle / period) + s * m.sin(angle / period) for period, c, s in cycles)
+    return b[0] + sum(
+        c * m.cos(angle / period) + s * m.sin(angle / period) for period, c, s in cycles
+    )
 
 
 MODELS: dict[str, Callable] = {
@@ -105,7 +107,12 @@ def main() -> None:
     for name, found in runs.items():
         digits, success = np.array(found).T
         enough = digits >= AIMS[name.split(", ")[1]]
-        counts = [(digits >= 6).sum(), (digits >= 4).sum(), success.sum(), (success * ~enough).sum()]
+        counts = [
+            (digits >= 6).sum(),
+            (digits >= 4).sum(),
+            success.sum(),
+            (success * ~enough).sum(),
+        ]
         totals.append([name, *map(int, counts), f"{np.median(digits):.1f}"])
     header = "six digits", "four digits", "successes", "false successes", "median digits"
     table([f"of {len(rows)} runs", *header], totals)

@@ -105,3 +105,9 @@ def chain(poses: int, seed: int = 0, noise: float = 0.01) -> PoseGraph:
     shifts += rng.normal(0, noise, shifts.shape)
     precision = np.full(len(i), noise**-2)
     return PoseGraph(*map(torch.tensor, (i, j, turns, shifts, precision / 2, precision)))
+
+
+def distance(positions: torch.Tensor, reference: torch.Tensor) -> float:
+    """Return the distance after the best rigid motion, as a share of the reference's spread."""
+    a, b = positions - positions.mean(0), reference - reference.mean(0)
+    return float((a @ mc.Rotations().projx(a.T @ b) - b).norm() / b.norm())

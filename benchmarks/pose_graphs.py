@@ -23,7 +23,7 @@ from threadpoolctl import threadpool_limits
 import manifold_caution as mc
 
 from .common import machine, parser, peak_bytes, race, table
-from .pose_graph_files import MANIFOLDS, OPTIMA, PoseGraph, chain, read
+from .pose_graph_files import MANIFOLDS, OPTIMA, PoseGraph, chain, distance, read
 
 LARGE = ("intel", "parking-garage", "sphere2500")
 PATIENCE = 20
@@ -111,12 +111,6 @@ def false_closures(data: Path) -> None:
     table(["10% false closures: error in position", "linear", "cauchy"], rows)
 
 
-def distance(positions: torch.Tensor, reference: torch.Tensor) -> float:
-    """Return the distance after the best rigid motion, as a share of the reference's spread."""
-    a, b = positions - positions.mean(0), reference - reference.mean(0)
-    return float((a @ mc.Rotations().projx(a.T @ b) - b).norm() / b.norm())
-
-
 def growth() -> None:
     rows, before = [], None
     for poses in (10**4, 10**5):
@@ -124,7 +118,9 @@ def growth() -> None:
         began, result = time.perf_counter(), run()
         now = np.array([time.perf_counter() - began, peak_bytes(run) / 1e6])
         factors = [f"{factor:.1f}×" for factor in now / before] if before is not None else "––"
-        rows.append([poses, result.status.name, result.nit, f"{now[0]:.1f}", f"{now[1]:.0f}", *factors])
+        rows.append(
+            [poses, result.status.name, result.nit, f"{now[0]:.1f}", f"{now[1]:.0f}", *factors]
+        )
         before = now
     table(["poses in a chain", "status", "iterations", "s", "peak MB", "time", "memory"], rows)
 

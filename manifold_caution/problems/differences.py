@@ -11,12 +11,16 @@ from ..manifolds.linalg import seeded_normal
 from .point import Point, on_host
 from .variables import Variables
 
+Array = np.ndarray
+
 SCHEMES = ("2-point", "3-point")
 WIDEST = 1 / 32
 """The longest step, as a share of a coordinate's scale. Truncation errs by its square."""
 FORWARD_ERROR = 1e-4
 """Forward differences give way to central ones, for good, once they err by this share of the
 gradient. Gill, Murray and Wright (1981) advise such a switch near a solution."""
+SMALLEST = 1e-24
+"""The smallest unit that a flat variable is taken to have. Physical constants come near it."""
 RETUNE = 8
 """Steps are chosen again once any is this many times off the best."""
 RETUNINGS = 5
@@ -27,8 +31,20 @@ class OutOfTime(Exception):
     """The deadline passed in the middle of a gradient."""
 
 
+def small_sizes(point: Point) -> np.ndarray:
+    """Return each coordinate's size as a share of its scale, which for a flat one is at least 1."""
+    parts = [
+        torch.ones_like(space.x) * (1 + 1j if space.x.is_complex() else 1)
+        if space.has_length_scale
+        else space.x
+        for space in point.spaces
+    ]
+    sizes = abs(on_host(point.variables.join(parts)))
+    return np.where(sizes > 0, np.clip(sizes, SMALLEST, 1), 1)
+
+
 class Stencil:
-    """The places around a point at which to evaluate, each coordinate's a `share` of its scale away."""
+    """Where to evaluate around a point: for each coordinate, a `share` of its scale away."""
 
     def __init__(self, point: Point, share: Tensor) -> None:
         self.point, variables, steps, inward = point, point.variables, [], []
@@ -42,9 +58,16 @@ class Stencil:
     def neighbour(self, v: Tensor) -> Tensor:
         return self.point.each("neighbour", v)
 
-    def along(self, value: Callable[[Tensor], Any], centre: Any, v: Tensor, forward: bool) -> Any:
+    def along(
+        self,
+        value: Callable[[Tensor], Any],
+        centre: Any,
+        v: Tensor,
+        forward: bool,
+        reach: float = 1,
+    ) -> Any:
         """Return the first and the second difference along `v`, with the `base` still in them."""
-        v = v + self.inward
+        v = (v + self.inward) * reach
         near = value(self.neighbour(v)) - centre
         if forward:
             return np.array([near, 0 * near])
@@ -99,7 +122,7 @@ class Differences:
             self._measured_at = centre
         noise = np.maximum(self.noise, eps * abs(centre))[..., None]
         if self._share is None:
-            self._share = np.full(x.shape, eps ** (1 / 3))
+            self._share = eps ** (1 / 3) * small_sizes(Point(self._variables, x))
         if stale or not self._forward:
             stencil, rises = self._central(value, x, eps, centre, noise)
         if self._forward:
@@ -123,12 +146,13 @@ class Differences:
     def _central(
         self, value: Callable, x: Tensor, eps: float, centre: Any, noise: np.ndarray
     ) -> tuple[Stencil, np.ndarray]:
+        sizes = small_sizes(Point(self._variables, x))
         for _ in range(RETUNINGS):
             share = self._share
             assert share is not None
             stencil = self._stencil(x, share)
             rises, bends = stencil.differences(value, centre, forward=False)
-            best, self._curvature = retuned(share, rises, bends, noise, eps)
+            best, self._curvature = retuned(share, sizes, rises, bends, noise, eps)
             self._share = np.where(np.isfinite(centre)[..., None], best, share)
             if (self._share == share).all():
                 break
@@ -136,16 +160,21 @@ class Differences:
 
 
 def retuned(
-    share: np.ndarray, rises: np.ndarray, bends: np.ndarray, noise: np.ndarray, eps: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return better steps where those that gave these differences are far off, and the curvature."""
-    # In units of each coordinate's scale, the third derivative is taken to be as large as the
-    # first two. The error noise / h + third·h² / 6 is then least at this step.
+    share: Array, sizes: Array, rises: Array, bends: Array, noise: Array, eps: float
+) -> tuple[Array, Array]:
+    """Return better steps where those that gave these differences are far off, and the curvature.
+
+    All are in units of each coordinate's scale, as its `sizes` are.
+    """
     seen = np.maximum(noise, eps * (abs(rises) + abs(bends)))
-    curvature = np.maximum(abs(bends), seen) / share**2
-    best = np.cbrt(3 * seen / np.maximum(curvature, abs(rises) / share))
+    slope, curvature = abs(rises) / share, np.maximum(abs(bends), seen) / share**2
+    # The curvature is taken to change over the scale. For a smaller coordinate that length is its
+    # size, unless the curvature needs longer to change the slope or the function altogether.
+    length = np.clip(np.fmax(slope / curvature, np.sqrt(seen / eps / curvature)), sizes, 1)
+    # The error noise / h + third·h² / 6 is least at this step.
+    best = np.cbrt(3 * seen / np.maximum(curvature / length, slope))
     best = np.where(np.isfinite(rises), np.where(best > 0, best, share), share / 1e3)
-    best = np.clip(best, eps ** (2 / 3), WIDEST)
+    best = np.clip(best, eps ** (2 / 3) * sizes, WIDEST)
     return np.where(abs(np.log(best / share)) > np.log(RETUNE), best, share), curvature
 
 
@@ -154,11 +183,11 @@ def measure_noise(value: Callable, point: Point, eps: float, centre: Any, known:
 
     Where the table shows nothing, the noise that was `known` is returned.
     """
-    x = point.x
+    x, sizes = point.x, small_sizes(point)
     direction = seeded_normal(x, seed=4).sign() / x.shape[-1] ** 0.5
     unknown, share = np.isfinite(centre), eps ** (2 / 3)
-    while unknown.any() and share < WIDEST:
-        stencil = Stencil(point, torch.full_like(x, share))
+    while unknown.any() and share * sizes.min() < WIDEST:
+        stencil = Stencil(point, torch.from_numpy(np.minimum(share * sizes, WIDEST)).to(x))
         v = stencil.steps * (direction.abs() if stencil.one_sided else direction) + stencil.inward
         values = np.array([centre, *(value(stencil.neighbour(k * v)) for k in range(1, 7))])
         # Values that are mostly equal say that the points are too close to show the noise.

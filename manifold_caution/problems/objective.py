@@ -32,8 +32,9 @@ class Differentiable:
     """The precision of the cost: the variables', or that of its result if coarser."""
     differences: Any = None
     """If the gradient is differenced, what knows the cost's `noise` and the gradient's `error`."""
-    precondition: Callable[[Point, Tensor], Tensor] | None = None
-    """A stand-in for the inverse Hessian, from covectors to vectors, if the cost has one."""
+    precondition: Callable[[Point, Tensor, bool], Tensor] | None = None
+    """A stand-in for the inverse Hessian, from covectors to vectors, if the cost has one. It is
+    told whether the Hessian is shifted, as in the search for a saddle."""
     hessp: Callable | None = None
     has_hessian = False
 

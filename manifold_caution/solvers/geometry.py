@@ -171,12 +171,11 @@ class TorchGeometry:
     def precondition(self) -> None:
         """Turn a covector into a vector, by the metric and then the user's preconditioner."""
         lanes, here, variables = self.asking(PRECONDITIONER), self.here(), self.variables
-        c = self._face(self._only(lanes, self.read(D)))
-        v = (
-            here.each("sharp", c)
-            if self.cost.precondition is None
-            else self.cost.precondition(here, c)
-        )
+        c = self._only(lanes, self.read(D))
+        if self.cost.precondition is not None:  # whose model has no normal directions
+            v = self.cost.precondition(here, c, bool(self.field("shift") > 0))
+        else:
+            v = here.each("sharp", self._face(c))
         if self._preconditioner is not None:
             given = (variables.to_user(flat) for flat in (here.x, here.each("vector", v)))
             output = variables.from_user(

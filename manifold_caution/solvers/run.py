@@ -102,11 +102,11 @@ class Run:
         finally:
             self.objective.deadline = np.inf  # the result may yet be asked for its jac
 
-    def must_stop(self) -> bool:
-        """Look at the clock, and return whether the run has been halted."""
+    def halt(self) -> Status | None:
+        """Look at the clock, and return why the run must stop, if it must."""
         if self._elapsed() >= self.options.max_time:
             self.halted = self.halted or Status.MAX_TIME
-        return self.halted is not None
+        return self.halted
 
     def _elapsed(self) -> float:
         return time.perf_counter() - self._started
@@ -138,7 +138,7 @@ class Run:
             lanes, cost=cost, grad_norm=grad_norm, step=step, time=self._elapsed(), kept=1.0
         )
         self._show(Outcome(x, cost, grad_norm, Status.RUNNING))
-        self.must_stop()
+        self.halt()
 
     def _show(self, now: Outcome) -> None:
         if self.bar is not None:

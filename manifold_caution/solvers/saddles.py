@@ -45,7 +45,8 @@ along the stiffest direction."""
 
 def begin_screen(s: State, w: Vectors) -> None:
     s.screen_left = s.screen_steps
-    if s.screen_steps and (s.nit <= FEW_ITERATIONS or not s.tol >= 0):
+    # Beside a model, the spectrum is one cluster and a few outliers, which few steps find.
+    if s.screen_steps and not s.has_model and (s.nit <= FEW_ITERATIONS or not s.tol >= 0):
         # With no `tol`, the search may take half as long as the run did.
         thorough = s.nit <= FEW_ITERATIONS or s.cg_memory > 1
         steps = min(2 * s.dimension if thorough else s.nfev // 2, s.max_inner)

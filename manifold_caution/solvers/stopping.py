@@ -85,6 +85,9 @@ def solve_newton(s: State, w: Vectors) -> None:
         target = s.gradient_noise * (BELOW_NOISE[1] if s.cg_memory > 1 else BELOW_NOISE[0])
         condition = CONDITIONS[1] if s.cg_memory > 1 else CONDITIONS[0]
         target = max(target, negligible_length(s) * s.greatest_curvature / condition)
+        if s.has_model:
+            # A model shows a soft direction's error in the first step, however small the gradient.
+            target = max(target, s.gradient_noise)
         assign(w, R, 1.0, G)
         s.shift = 0.0
         begin_solve(s, w, target, REACH * s.extent, inner_limit(s), VERDICT_STEP)

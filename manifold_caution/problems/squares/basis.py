@@ -30,13 +30,18 @@ class Span(NamedTuple):
     projects: bool
     """Whether the unknowns are entries that a projection must keep tangent."""
     is_bounded: bool = False
+    is_coupled: bool = False
+    """Whether each of those entries moves its whole run."""
 
 
-def _span(block: Block, space: TangentSpace) -> Span:
+def _span(block: Block, space: TangentSpace, differenced: bool) -> Span:
     size = block.length // block.points
     small = size <= SMALL_POINT or block.length * size <= SMALL_BASES
     if small and space.kinks() is None and not block.is_flat:
         return Span(block.points, size, len(_orthonormal_tangents(space, size)), True, False)
+    if differenced and space.kinks() is not None and not block.manifold.is_entrywise:
+        # To stay in the set, a difference in one entry moves all of its point.
+        return Span(block.points, size, size, False, True, True, True)
     row = block.shape[-1] if len(block.shape) > 1 and block.shape[-1] <= SHORT_ROW else 1
     size = row * (1 + block.is_complex)
     return Span(
@@ -71,8 +76,11 @@ class Unknowns:
         slots: An entry of x for each unknown, in its group. Without a basis, the unknown itself.
     """
 
-    def __init__(self, variables: Variables, x: Tensor) -> None:
-        self.spans = list(map(_span, variables.blocks, variables.spaces(x)))
+    def __init__(self, variables: Variables, x: Tensor, differenced: bool) -> None:
+        self.spans = [
+            _span(*pair, differenced)
+            for pair in zip(variables.blocks, variables.spaces(x), strict=True)
+        ]
         groups = [span.groups for span in self.spans]
         sizes = np.repeat([span.size for span in self.spans], groups)
         dimensions = np.repeat([span.dimension for span in self.spans], groups)
@@ -81,8 +89,10 @@ class Unknowns:
         self.entry_group = np.repeat(np.arange(self.groups), sizes)
         first_entry, first_unknown = (np.cumsum(n) - n for n in (sizes, dimensions))
         self.slots = np.arange(self.count) + (first_entry - first_unknown)[self.group_of]
-        self.has_basis = np.repeat([span.has_basis for span in self.spans], groups)[self.group_of]
-        self.is_bounded = np.repeat([span.is_bounded for span in self.spans], groups)[self.group_of]
+        self.has_basis, self.is_bounded, self._is_coupled = (
+            np.repeat([getattr(span, name) for span in self.spans], groups)[self.group_of]
+            for name in ("has_basis", "is_bounded", "is_coupled")
+        )
         self.projects = any(span.projects for span in self.spans)
         # The pattern of a matrix with a column for each unknown and a row for each entry.
         heights = np.where(self.has_basis, sizes[self.group_of], 1)
@@ -90,9 +100,19 @@ class Unknowns:
         self._starts = np.append(0, np.cumsum(heights))
         self._rows = np.arange(self._starts[-1]) + np.repeat(tops - self._starts[:-1], heights)
 
-    def matrix(self, data: np.ndarray | None = None) -> Any:
-        """Return the sparse matrix whose columns hold `data`, or ones."""
-        data = np.ones(len(self._rows)) if data is None else data
+    def pattern(self, by_entries: Any) -> Any:
+        """Turn a pattern with a column for each entry of x into one for the unknowns."""
+        entries = np.arange(len(self.entry_group))
+        by_groups = by_entries @ scipy.sparse.csr_array(
+            (entries + 1.0, (entries, self.entry_group))
+        )
+        choice = np.where(
+            self.has_basis | self._is_coupled, len(entries) + self.group_of, self.slots
+        )
+        return scipy.sparse.hstack([by_entries, by_groups], format="csr")[:, choice]
+
+    def matrix(self, data: np.ndarray) -> Any:
+        """Return the sparse matrix whose columns hold `data`."""
         shape = len(self.entry_group), self.count
         return scipy.sparse.csc_array((data, self._rows, self._starts), shape=shape)
 

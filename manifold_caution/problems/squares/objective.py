@@ -56,7 +56,7 @@ class Linearization:
         return bool(self.egrad.isfinite().all() and np.isfinite(np.vdot(entries, entries)))
 
     def ambient_jacobian(self) -> Any:
-        """Return the Jacobian with a column for each entry of x. It is an operator if it must be."""
+        """Return the Jacobian with a column for each entry of x, as an operator if need be."""
         duals, products = self.basis.duals, self.products
         if not self.omitted.any():
             return self.matrix @ duals.T
@@ -88,8 +88,8 @@ class SumOfSquares(Objective):
         self.eps = max(self.eps, self.form.eps)
         self._last = self.start, self.form.flatten(output).detach()
         self._linearized: Linearization | None = None
-        self.unknowns = Unknowns(variables, self.start)
-        self._steps = Steps(self.unknowns.count, self.eps)
+        self.unknowns = Unknowns(variables, self.start, self.is_differenced)
+        self._steps = Steps()
         self._has_products: bool | None = None
         self._groups: Any = None
         self._omitted = np.zeros(self.form.length, bool)
@@ -97,8 +97,7 @@ class SumOfSquares(Objective):
         self._is_declared = sparsity is not None and not self.jac
         if self._is_declared:
             pattern = self.form.real_matrix(sparsity, "jac_sparsity", pattern=True)
-            columns = scipy.sparse.csr_array(pattern @ self.unknowns.matrix())
-            self._compression = Compression(self.unknowns.count, columns)
+            self._compression = Compression(self.unknowns.count, self.unknowns.pattern(pattern))
         elif self.unknowns.count <= FEW_UNKNOWNS:
             self._compression = Compression(self.unknowns.count)
 
@@ -164,7 +163,7 @@ class SumOfSquares(Objective):
             products = self._derive(basis, weights * r)
             egrad = products.egrad
             if self._has_products is None and egrad.isfinite().all():
-                self._has_products = products.is_differentiable_twice(self.eps)
+                self._has_products = self.has_hessian = products.is_differentiable_twice(self.eps)
             products = products if self._has_products else self._difference(basis, r)
             matrix = self._assemble(products)
         else:

@@ -7,12 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..differences import RETUNINGS, Stencil, measure_noise, retuned
+from ..differences import RETUNINGS, Stencil, measure_noise, retuned, small_sizes
 from ..point import on_host
 from .basis import Basis
 from .sparsity import Compression
 
 Array = np.ndarray
+
+NOISE_MARGIN = 40
+"""Noise is measured from few samples, and among many residuals some exceed it by far."""
 
 
 def column_norms(matrix: Any, weights: Array | None = None) -> Array:
@@ -103,9 +106,9 @@ class Steps:
         measured_at: The residuals' norm when that was measured.
     """
 
-    def __init__(self, unknowns: int, eps: float) -> None:
-        self.shares, self.noise = np.full(unknowns, eps ** (1 / 3)), np.zeros(1)
-        self.measured_at = np.nan
+    def __init__(self) -> None:
+        self.shares: Any = None
+        self.noise, self.measured_at = np.zeros(1), np.nan
 
 
 class Differenced:
@@ -121,10 +124,11 @@ class Differenced:
     ) -> None:
         self._basis, self._values, self._centre = basis, values, centre
         self._steps, self._eps = steps, eps
-        if (
-            not 0.1 < (size := np.linalg.norm(centre)) / steps.measured_at < 10
-            and size != steps.measured_at
-        ):
+        self._sizes = small_sizes(basis.chart)[basis.unknowns.slots]
+        if steps.shares is None:
+            steps.shares = eps ** (1 / 3) * self._sizes
+        size = float(np.linalg.norm(centre))
+        if not steps.measured_at / 10 <= size <= steps.measured_at * 10:
             steps.noise = measure_noise(values, basis.chart, eps, centre, steps.noise)
             steps.measured_at = size
         self.noise = np.maximum(steps.noise, eps * abs(centre))
@@ -140,37 +144,45 @@ class Differenced:
         self._stencil = Stencil(basis.chart, basis.tensor(self._shares()))
         self.widths = on_host(self._stencil.steps)[basis.unknowns.slots]
         """Each unknown's step. It is zero for one that two equal bounds hold."""
+        self._inverse_widths = np.where(self.widths > 0, 1 / self.widths, 0)
         self._base = self._stencil.base(self._values, self._centre, forward=False)
 
-    def differences(self, z: Array) -> Array:
+    def _differences(self, z: Array) -> Array:
         """Return the first and the second difference along `z`, in units of the `widths`."""
-        move = self._basis.tensor(self._basis.coordinates @ (z * self.widths))
-        return self._stencil.along(self._values, self._centre, move, forward=False) - self._base
+        return self._stencil.along(self._values, self._centre, self._move(z), False) - self._base
+
+    def _move(self, z: Array) -> Tensor:
+        return self._basis.tensor(self._basis.coordinates @ (z * self.widths))
+
+    def _direction(self) -> Array:
+        z = signed_uniform(len(self.widths))
+        return abs(z) if self._stencil.one_sided else z
 
     def _error(self) -> Array:
-        """Return a bound on the noise in each residual's first difference."""
-        return self.noise * (40 if self._stencil.one_sided else 10)
+        """Return the noise in each residual's first difference."""
+        return self.noise * (4 if self._stencil.one_sided else 1)
 
     def reached(self, groups: Array) -> Array:
         chosen = groups[self._basis.unknowns.group_of]
-        return (self.differences(chosen * signed_uniform(len(chosen))) != 0).any(0)
+        return (self._differences(chosen * self._direction()) != 0).any(0)
+
+    def errors(self, matrix: Any, u: Array) -> Array:
+        """Return the error that noise leaves in each entry of `u` @ `matrix`."""
+        return column_norms(matrix != 0, (self._error() * u) ** 2) * self._inverse_widths
 
     def matrix(self, compression: Compression) -> Any:
         for remaining in reversed(range(RETUNINGS)):
-            pairs = [self.differences(chosen * 1.0) for chosen in compression.selections()]
+            pairs = [self._differences(chosen * 1.0) for chosen in compression.selections()]
             rises, bends = (compression.recover(pair[k] for pair in pairs) for k in (0, 1))
             noise = column_norms(rises != 0, self.noise**2)
             noise = np.where(noise > 0, noise, self.noise.max())
             norms = column_norms(rises), column_norms(bends)
-            shares = retuned(self._steps.shares, *norms, noise, self._eps)[0]
+            shares = retuned(self._steps.shares, self._sizes, *norms, noise, self._eps)[0]
             if not remaining or (shares == self._steps.shares).all():
                 break
             self._steps.shares = shares
             self._place()
-        inverse = np.where(self.widths > 0, 1 / self.widths, 0)
-        self.errors = lambda u: column_norms(rises != 0, (self._error() / 10 * u) ** 2) * inverse
-        """The error in each entry of Jᵀu."""
-        return scaled_columns(rises, inverse)
+        return scaled_columns(rises, self._inverse_widths)
 
     def missed(self, matrix: Any, eps: float) -> Array:
         """Return whether each row of `matrix` is at odds with a difference in a random direction.
@@ -178,12 +190,16 @@ class Differenced:
         A wrong entry errs in proportion to the step. Noise, higher orders and kinks do not, or else
         they show in the second difference too.
         """
-        z = signed_uniform(len(self.widths))
-        expected, terms = matrix @ (z * self.widths), abs(matrix) @ self.widths
-        (rise, bend), (short_rise, _) = self.differences(z), self.differences(z / 4)
-        error, short_error = rise - expected, 4 * short_rise - expected
-        slack = eps**0.25 * (terms + abs(rise)) + abs(bend) + 4 * self._error()
-        return (abs(error) > slack) & (abs(error - short_error) < abs(error) / 4)
+        x, move = self._basis.point.x, self._move(self._direction())
+
+        def misfit(y: Tensor) -> Array:  # a bound may have moved y from where it was aimed
+            return self._values(y) - matrix @ (on_host(y - x) @ self._basis.duals)
+
+        (error, bend), (short, _) = (
+            self._stencil.along(misfit, self._centre, move, False, reach) for reach in (1, 1 / 4)
+        )
+        slack = eps**0.25 * (abs(matrix) @ self.widths) + abs(bend) + NOISE_MARGIN * self._error()
+        return (abs(error) > slack) & (abs(error - 4 * short) < abs(error) / 4)
 
 
 def scaled_columns(matrix: Any, factors: Array) -> Any:

@@ -83,7 +83,7 @@ class ResidualForm:
         return flat.new_zeros(self.count).index_add(0, owners, flat * flat)
 
     def real_matrix(self, given: Any, name: str, pattern: bool = False) -> Any:
-        """Return the user's Jacobian, or its `pattern`, with a row and a column for each real entry.
+        """Return the user's Jacobian, or its `pattern`, with real entries as rows and columns.
 
         A complex one is the derivative of a holomorphic function.
         """

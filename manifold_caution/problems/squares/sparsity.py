@@ -18,7 +18,7 @@ WIDEST_ROW = 64
 
 
 def colour(pattern: Pattern) -> Array:
-    """Colour the columns so that no two of one colour share a row (Curtis, Powell and Reid, 1974)."""
+    """Colour columns so that none of one colour share a row (Curtis, Powell and Reid, 1974)."""
     columns, colours = pattern.tocsc(), np.full(pattern.shape[1], -1)
     arrays = pattern.indptr, pattern.indices, columns.indptr, columns.indices
     kernels = import_module("...kernels.graphs", __package__)  # Numba is slow to load

@@ -60,7 +60,7 @@ def _end(s: State, ending: int) -> None:
 
 
 def next_direction(s: State, w: Vectors) -> None:
-    if not s.residual > s.cg_target:
+    if not s.residual > (0.0 if s.has_model and not s.cg_steps else s.cg_target):
         _end(s, SOLVED)
     elif s.cg_steps >= s.cg_limit:
         _end(s, OUT_OF_STEPS)

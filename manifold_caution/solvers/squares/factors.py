@@ -47,7 +47,7 @@ class DenseFactor:
 
 
 class SparseFactor:
-    """QDLDL's factorization of the normal equations. It keeps its ordering while the pattern lasts."""
+    """QDLDL's factorization of the normal equations, ordered once for each pattern."""
 
     is_exact = True
     least_damping = LEAST_DAMPING

@@ -18,9 +18,9 @@ LENGTHS = (0.5, 1.25)
 """A damped step is taken once its length is between these multiples of the radius."""
 MOST_DAMPINGS = 10
 """The most values of λ to try for one step. Newton's method seldom needs three."""
-NEAR, SLOW = 1e-4, 1e-7
-"""Newton's method takes over when a step promises less than this share of the cost: the first
-for an undamped step, and the second for a damped one, whose model must then be at fault."""
+NEAR, SLOW = 1e-2, 1e-7
+"""Newton's method takes over when a step promises less than this share of the cost. The first is
+for an undamped step, if autograd makes Newton's steps the cheaper ones."""
 
 
 def gradient_norm(point: Point, egrad: Tensor) -> float:
@@ -56,22 +56,22 @@ class LevenbergMarquardt:
         run, least_share = self.run, max(DISTANCE, FEW_DIGITS * self.objective.eps)
         while True:
             run.last = self.outcome(Status.RUNNING)
-            if run.must_stop():
-                return Status(run.halted)
+            if (halted := run.halt()) is not None:
+                return halted
             if self._norm <= (run.tol or 0.0) or run.nit >= run.maxiter:
                 return Status.RUNNING
             y = self._damped_step()
-            is_damped = self._damping > self.model.least_damping
+            is_near = self.objective.has_hessian and self._damping == self.model.least_damping
             promise = self.model.fall(y) / self.here.cost
             sizes = self.model.scales * self.here.basis.magnitudes()
-            if not promise > (SLOW if is_damped else NEAR) or (abs(y) <= least_share * sizes).all():
+            if not promise > (NEAR if is_near else SLOW) or (abs(y) <= least_share * sizes).all():
                 return Status.RUNNING
             if np.linalg.norm(y) <= FEW_DIGITS * self.objective.eps * np.linalg.norm(sizes):
                 return Status.RUNNING
             self._try(y)
 
     def _damped_step(self) -> Array:
-        """Return the undamped step if it is within the radius, or else one that about reaches it."""
+        """Return the undamped step if it is within the radius, or else one about that long."""
         model, radius = self.model, self._radius
         low, high = model.least_damping, np.linalg.norm(model.gradient) / radius
         damping = max(min(self._damping, high), low)
@@ -104,6 +104,7 @@ class LevenbergMarquardt:
         ratio = fall / promise if (promise := model.fall(y)) > 0 else np.nan
         if ratio > ACCEPTABLE and (there := objective.linearize(x)).is_finite:
             self.move(there)
+            self.run.last = self.outcome(Status.RUNNING)
             stride = point.length(point.each("difference", x))
             self.run.advance(x, there.cost, self._norm, stride, np.True_)
         else:

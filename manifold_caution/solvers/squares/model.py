@@ -130,7 +130,7 @@ class Model:
         return self.solve(-self.gradient, damping)
 
     def solve(self, b: Array, damping: float) -> Array:
-        """Apply (AᵀA + λI)⁻¹ on the tangent space, by conjugate gradients if the factor is partial."""
+        """Apply (AᵀA + λI)⁻¹ on the tangent space, by conjugate gradients if need be."""
         if self._is_exact:
             return self._factor.solve(b * self._free, damping)
         normal, inverse = (
@@ -143,12 +143,15 @@ class Model:
         b = self._restrict(b)
         return scipy.sparse.linalg.cg(normal, b, rtol=FORCING, maxiter=MOST_INNER, M=inverse)[0]
 
-    def precondition(self, egrad: Tensor) -> Tensor:
-        """Map a Euclidean gradient to an ambient vector, as the inverse Hessian roughly would."""
+    def precondition(self, egrad: Tensor, shifted: bool) -> Tensor:
+        """Map a Euclidean gradient to an ambient vector, as the inverse Hessian roughly would.
+
+        A `shifted` Hessian has a small multiple of the identity added, and so no null space.
+        """
         basis, damping = self.here.basis, self.least_damping + self._shift
         b = on_host(egrad) @ basis.vectors / self.scales
         y = self._factor.solve(b, damping)
-        if self._is_exact and damping:
+        if self._is_exact and damping and not shifted:
             # The damped inverse magnifies a free gauge by 1 / λ, and Newton's steps would wander
             # along it. A second pass keeps only what A sees, and b stands in for the rest.
             y = self._factor.solve(self._adjoint(self._times(y)), damping) + UNSEEN * b

@@ -59,7 +59,7 @@ class Rescaled(Differentiable):
     def __init__(self, objective: SumOfSquares, model: Model, units: Tensor) -> None:
         self._objective, self._model, self._units = objective, model, units
         self.variables, self.eps = _rescaled(objective.variables, units), objective.eps
-        self.has_hessian = objective.has_hessian and objective.has_exact_jacobian
+        self.has_hessian = objective.has_hessian
         if objective.is_differenced:
             self.differences = SimpleNamespace(noise=0.0, error=0.0)
 
@@ -68,7 +68,9 @@ class Rescaled(Differentiable):
         if self.differences is not None and np.isfinite(cost):
             here = self._objective.linearize(z * self._units)
             weighted, units = here.weights * here.residuals, on_host(self._units)
-            errors = here.products.errors(weighted) * units[self._objective.unknowns.slots]
+            errors = (
+                here.products.errors(here.matrix, weighted) * units[self._objective.unknowns.slots]
+            )
             self.differences.noise = np.linalg.norm(here.products.noise * weighted)
             self.differences.error = np.linalg.norm(errors)
         return cost, egrad * self._units
@@ -78,9 +80,9 @@ class Rescaled(Differentiable):
             return None
         return lambda v: None if (h := exact(v * self._units)) is None else h * self._units
 
-    def precondition(self, point: Point, covector: Tensor) -> Tensor:
+    def precondition(self, point: Point, covector: Tensor, shifted: bool) -> Tensor:
         egrad = point.each("pushforward", covector) / self._units
-        vector = self._model.precondition(egrad)
+        vector = self._model.precondition(egrad, shifted)
         return point.each("coordinates", vector / self._units)
 
 
@@ -103,9 +105,8 @@ def finish(objective: SumOfSquares, model: Model, run: Run) -> Outcome:
     units = natural_units(objective, model) if run.tol is None else torch.ones_like(x)
     chosen = {"fused": False, "screen_steps": run.options.values["screen_steps"]}
     options = Options("trust-regions", chosen, run.tol, shown + allowed)
-    solve = Solve(
-        Rescaled(objective, model, units), x / units, np.True_, options, {"nit": shown, "goal": np.nan}
-    )
+    settings = {"nit": shown, "goal": np.nan, "peak_flat": float(run.tol is None)}
+    solve = Solve(Rescaled(objective, model, units), x / units, np.True_, options, settings)
     rows, evaluated = np.zeros((1, shown + allowed + 2, len(HISTORY.descr))), False
 
     def outcome(best: bool) -> Outcome:
@@ -125,6 +126,6 @@ def finish(objective: SumOfSquares, model: Model, run: Run) -> Outcome:
             run.advance(
                 x, now.cost, now.grad_norm, before.length(before.each("difference", x)), np.True_
             )
-        if pending == FINISHED or (run.must_stop() and solve.has_started):
+        if pending == FINISHED or (run.halt() is not None and solve.has_started):
             return outcome(best=pending != FINISHED and run.halted is not Status.CALLBACK)
         evaluated = solve.serve(pending)

@@ -41,6 +41,12 @@ class PoseGraph:
         moved = positions[self.j] - positions[self.i] - (start @ self.shifts[..., None])[..., 0]
         return self._weights[0] * turned, self._weights[1] * moved
 
+    def local_residuals(self, poses: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        """The same errors, each in the frame of its edge's first pose. The cost is the same."""
+        back = poses[0][self.i].mT
+        turned, moved = self.residuals(poses)
+        return back @ turned, (back @ moved[..., None])[..., 0]
+
     def sum_of_squares(self, poses: tuple[Tensor, Tensor]) -> Tensor:
         return sum(part.square().sum() for part in self.residuals(poses))
 

@@ -6,9 +6,10 @@ on a graph that is already built, with one pose anchored. Its cost differs sligh
 measures a pose's error by the logarithm, with the file's full information matrices. Get it with
 `pip install gtsam`.
 
-`minimize` and pymanopt's trust regions get our cost with autograd, and twenty times our time.
+`minimize` and pymanopt's trust regions get our cost with autograd, and twelve times our time.
 """
 
+import multiprocessing
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -22,11 +23,11 @@ from threadpoolctl import threadpool_limits
 
 import manifold_caution as mc
 
-from .common import machine, parser, peak_bytes, race, table
+from .common import machine, parser, race, table
 from .pose_graph_files import MANIFOLDS, OPTIMA, PoseGraph, chain, distance, read
 
 LARGE = ("intel", "parking-garage", "sphere2500")
-PATIENCE = 20
+PATIENCE = 12
 
 
 def with_ours(graph: PoseGraph, **settings: Any) -> Callable[[], Any]:
@@ -54,6 +55,7 @@ def with_gtsam(path: Path, graph: PoseGraph) -> Callable[[], Any]:
 def first_order(graph: PoseGraph, optimum: float, seconds: float) -> list[str]:
     """Return when `minimize` and pymanopt came within 1e-6 of the optimum, or how near they got."""
     start, cells = graph.odometry(), []
+    mc.minimize(graph.sum_of_squares, start, MANIFOLDS, maxiter=1)  # to load its compiled code
     count, dimension = start[1].shape
     kinds = pymanopt.manifolds
     product = kinds.Product(
@@ -100,29 +102,42 @@ def compare(data: Path, rounds: int, peers: bool) -> None:
 
 
 def false_closures(data: Path) -> None:
-    rows = []
-    for name in ("intel", "smallGrid3D"):
-        graph = read(data / "pose_graphs" / f"{name}.g2o")
-        clean = with_ours(graph)().x
-        rows.append([name])
-        for loss in ("linear", "cauchy"):
-            result = with_ours(graph.with_false_closures(0.1, seed=0), loss=loss)()
-            rows[-1].append(f"{distance(result.x[1], clean[1]):.1%}")
-    table(["10% false closures: error in position", "linear", "cauchy"], rows)
+    graph = read(data / "pose_graphs" / "intel.g2o")
+    clean, spoilt, rows = with_ours(graph)().x[1], graph.with_false_closures(0.1, seed=0), []
+    for loss, scale in (("linear", 1), ("cauchy", 1), ("cauchy", 0.3), ("cauchy", 0.1)):
+        result = with_ours(spoilt, loss=loss, f_scale=scale)()
+        rows.append(
+            [loss, scale, result.status.name, result.nit, f"{distance(result.x[1], clean):.1%}"]
+        )
+    table(["intel with false closures", "f_scale", "status", "iterations", "error"], rows)
+
+
+def solve_chain(poses: int) -> tuple[str, int, float, float]:
+    """Return the status, the iterations, the seconds, and the rise in the process's peak MB."""
+    import resource
+
+    torch.set_num_threads(1)
+    threadpool_limits(1)
+    with_ours(chain(100))()
+    graph = chain(poses)
+    start, before = graph.odometry(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    began = time.perf_counter()
+    result = mc.least_squares(graph.local_residuals, start, MANIFOLDS)
+    rise = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+    return result.status.name, result.nit, time.perf_counter() - began, rise / 1e3  # Linux's units
 
 
 def growth() -> None:
-    rows, before = [], None
-    for poses in (10**4, 10**5):
-        run = with_ours(chain(poses))
-        began, result = time.perf_counter(), run()
-        now = np.array([time.perf_counter() - began, peak_bytes(run) / 1e6])
-        factors = [f"{factor:.1f}×" for factor in now / before] if before is not None else "––"
-        rows.append(
-            [poses, result.status.name, result.nit, f"{now[0]:.1f}", f"{now[1]:.0f}", *factors]
-        )
-        before = now
-    table(["poses in a chain", "status", "iterations", "s", "peak MB", "time", "memory"], rows)
+    # A fresh process for each, since a library's memory shows only in the process's peak.
+    with multiprocessing.get_context("forkserver").Pool(1, maxtasksperchild=1) as pool:
+        sizes = (10**4, 10**5)
+        small, large = pool.map(solve_chain, sizes, chunksize=1)
+    rows = [
+        [n, *row[:2], f"{row[2]:.1f}", f"{row[3]:.0f}"]
+        for n, row in zip(sizes, (small, large), strict=True)
+    ]
+    rows.append(["growth", "", "", *(f"{large[k] / small[k]:.1f}×" for k in (2, 3))])
+    table(["poses in a chain", "status", "iterations", "s", "MB"], rows)
 
 
 def main() -> None:

@@ -149,6 +149,8 @@ def judge_newton(s: State) -> None:
         finish(s, MAX_ITERATIONS)
     elif s.fruitless >= MAX_FRUITLESS:
         give_up(s)
+    elif s.has_model and s.quiet and abs(fall) <= rounding_of_cost(s):
+        s.stage = ACCEPT  # the step is along a direction so soft that only the model can judge it
     else:
         hand_over(s)
         s.radius, s.stage = max(s.radius, s.length), NEWTON_TRIAL

@@ -174,7 +174,7 @@ def test_conjugate_gradients_serve_where_the_factor_would_not_fit(monkeypatch):
 
 
 def test_a_chains_factor_fits_and_a_random_graphs_does_not():
-    n, rng = 20_000, np.random.default_rng(0)
+    n, rng = 8000, np.random.default_rng(0)
 
     def fits(ends):
         rows = np.arange(len(ends)).repeat(2)
@@ -191,7 +191,7 @@ def test_a_chains_factor_fits_and_a_random_graphs_does_not():
 def test_the_sparse_factor_solves_the_damped_normal_equations(rows, columns, seed):
     a, factor = (
         scipy.sparse.random_array((rows, columns), density=0.3, rng=seed),
-        factors.SparseFactor(),
+        factors.SparseSolver(),
     )
     b = np.arange(1.0, columns + 1)
     for matrix, damping in (
@@ -199,6 +199,15 @@ def test_the_sparse_factor_solves_the_damped_normal_equations(rows, columns, see
         (2 * a, 0.01),
         (a + scipy.sparse.eye_array(rows, columns), 1),
     ):
-        factor.load(factors.upper_normal_matrix(matrix.tocsr().sorted_indices()))
+        upper = factors.upper_normal_matrix(matrix.tocsr().sorted_indices())
         normal = (matrix.T @ matrix).toarray() + damping * np.eye(columns)
-        assert np.allclose(factor.solve(b, damping), np.linalg.solve(normal, b))
+        assert np.allclose(factor.solve(upper, damping, b), np.linalg.solve(normal, b))
+
+
+@pytest.mark.parametrize("copies", [2, 50, 3000])
+def test_twin_columns_in_a_sparse_problem(copies):
+    weights, y = torch.rand(2, copies, 60, dtype=F64)
+    r = mc.least_squares(lambda x: weights * x.sin().sum(0) - y, torch.zeros(2, 60, dtype=F64))
+    assert r.success
+    best = (weights * y).sum(0) / weights.square().sum(0)
+    assert_close(r.x.sin().sum(0), best.clamp_max(2), rtol=0, atol=1e-7)

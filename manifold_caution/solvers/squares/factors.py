@@ -11,8 +11,8 @@ import scipy.sparse.linalg
 
 Array = np.ndarray
 
-LEAST_DAMPING = 1e-13
-"""Forming AᵀA errs by some hundreds of ε. With this added, its factor is positive definite."""
+LEAST_DAMPING = 1e-15
+"""A few ε, the rounding of AᵀA. A chain of 10⁵ poses has true eigenvalues that are no larger."""
 MOST_ENTRIES = 2**27
 """The most entries in a sparse factor, or in the normal equations: 2 GB with their indices."""
 MOST_WORK = 5000
@@ -46,38 +46,49 @@ class DenseFactor:
         return y if len(along) == len(b) else y + (b - along @ self._axes) / (1 + damping)
 
 
-class SparseFactor:
-    """QDLDL's factorization of the normal equations, ordered once for each pattern."""
-
-    is_exact = True
-    least_damping = LEAST_DAMPING
+class SparseSolver:
+    """QDLDL's factorization of one matrix at a time, which is ordered once for each pattern."""
 
     def __init__(self) -> None:
         self._upper: Any = None
         self._solver: Any = None
         self._damping = np.nan
 
-    def has_pattern(self, upper: Any) -> bool:
-        return self._upper is not None and all(
+    def solve(self, upper: Any, damping: float, b: Array) -> Array:
+        """`upper` is a triangle in sorted compressed columns, with the whole diagonal stored."""
+        if upper is not self._upper or damping != self._damping:
+            self._factorize(upper, damping)
+            self._upper, self._damping = upper, damping
+        return self._solver.solve(b)
+
+    def _factorize(self, upper: Any, damping: float) -> None:
+        damped = upper.copy()
+        damped.data[upper.indptr[1:] - 1] += damping
+        if self._upper is not None and all(
             np.array_equal(getattr(upper, name), getattr(self._upper, name))
             for name in ("indptr", "indices")
-        )
+        ):
+            self._solver.update(damped, upper=True)
+            return
+        try:
+            self._solver = qdldl.Solver(damped, upper=True)
+        except RuntimeError:  # rounding has cancelled the damping in a pivot
+            if not damping < 1:
+                raise
+            self._factorize(upper, 10 * damping)
 
-    def load(self, upper: Any) -> None:
-        """Take an upper triangle in sorted compressed columns, with the whole diagonal stored."""
-        self._solver = self._solver if self.has_pattern(upper) else None
-        self._upper, self._damping = upper, np.nan
-        self._diagonal = upper.data[upper.indptr[1:] - 1]
+
+class SparseFactor:
+    """The normal equations, for a sparse solver."""
+
+    is_exact = True
+    least_damping = LEAST_DAMPING
+
+    def __init__(self, upper: Any, solver: SparseSolver) -> None:
+        self._upper, self._solver = upper, solver
 
     def solve(self, b: Array, damping: float) -> Array:
-        if damping != self._damping:
-            upper, self._damping = self._upper, damping
-            upper.data[upper.indptr[1:] - 1] = self._diagonal + damping
-            if self._solver is None:
-                self._solver = qdldl.Solver(upper, upper=True)
-            else:
-                self._solver.update(upper, upper=True)
-        return self._solver.solve(b)
+        return self._solver.solve(self._upper, damping, b)
 
 
 class DiagonalFactor:

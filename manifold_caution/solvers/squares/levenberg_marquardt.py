@@ -7,13 +7,15 @@ from ...problems.point import Point, on_host
 from ...problems.squares.objective import Linearization, SumOfSquares
 from ..iteration import DISTANCE, FEW_DIGITS
 from ..loop import Outcome
-from ..methods.trust_regions import GOOD, POOR
+from ..methods.trust_regions import GOOD, POOR, WATCHDOG_STEPS
 from ..run import Run
 from ..status import Status
 from .model import Array, Model, Workspace
 
 ACCEPTABLE = 1e-4
 """The share of the model's promise that a step must keep, as in MINPACK."""
+REDEEMED = 0.9
+"""The share that steps through higher ground must keep. With less they may be in another valley."""
 LENGTHS = (0.5, 1.25)
 """A damped step is taken once its length is between these multiples of the radius."""
 MOST_DAMPINGS = 10
@@ -34,7 +36,7 @@ class LevenbergMarquardt:
         self.objective, self.run, self.here = objective, run, here
         error = objective.eps if objective.has_exact_jacobian else objective.eps ** (2 / 3)
         self._workspace = Workspace(objective.unknowns, error)
-        self.model, self._damping = Model(here, self._workspace), 0.0
+        self.model, self._damping = Model(here, self._workspace, 0.0), 0.0
         self._radius = self._size() or np.sqrt(2 * here.cost)
         self._norm = gradient_norm(here.basis.point, here.egrad)
         run.start(here.cost, self._norm)
@@ -46,7 +48,10 @@ class LevenbergMarquardt:
         return float(np.linalg.norm(self.model.scales * self.here.basis.magnitudes()))
 
     def move(self, there: Linearization, afresh: bool = False) -> None:
-        self.here, self.model = there, Model(there, self._workspace, afresh)
+        self.here, self.model = (
+            there,
+            Model(there, self._workspace, 0.0 if afresh else self.model.peaks),
+        )
         self._norm = gradient_norm(there.basis.point, there.egrad)
         if afresh:
             self._radius = self._size() or np.sqrt(2 * there.cost)
@@ -93,16 +98,12 @@ class LevenbergMarquardt:
 
     def _try(self, y: Array) -> None:
         """Take the step if it keeps enough of its promise, and adjust the radius."""
-        here, model, objective = self.here, self.model, self.objective
-        point, length = here.basis.point, np.linalg.norm(y)
-        x = point.each("projected_step", here.basis.step(y / model.scales))
-        if point.is_bounded:  # a bound may have cut the step short
-            unknowns = objective.unknowns
-            taken = on_host(x - point.x)[unknowns.slots] * model.scales
-            y = np.where(unknowns.is_bounded, taken, y)
-        fall = here.cost - objective.value(x) if x.isfinite().all() else np.nan
-        ratio = fall / promise if (promise := model.fall(y)) > 0 else np.nan
-        if ratio > ACCEPTABLE and (there := objective.linearize(x)).is_finite:
+        here, point, length = self.here, self.here.basis.point, np.linalg.norm(y)
+        x, cost, promise = self._trial(self.model, y)
+        if cost > here.cost and self._damping == self.model.least_damping:
+            x, cost = self._look_ahead(x, cost, here.cost - REDEEMED * promise)
+        ratio = (here.cost - cost) / promise if promise > 0 else np.nan
+        if ratio > ACCEPTABLE and (there := self.objective.linearize(x)).is_finite:
             self.move(there)
             self.run.last = self.outcome(Status.RUNNING)
             stride = point.length(point.each("difference", x))
@@ -113,3 +114,33 @@ class LevenbergMarquardt:
             self._radius = length / 4
         elif ratio > GOOD:
             self._radius, self._damping = max(self._radius, 2 * length), self._damping / 10
+
+    def _trial(self, model: Model, y: Array) -> tuple[Tensor, float, float]:
+        """Return the point that a step reaches, its cost, and the fall that the model promises."""
+        basis, unknowns = model.here.basis, self.objective.unknowns
+        x = basis.point.each("projected_step", basis.step(y / model.scales))
+        if basis.point.is_bounded:  # a bound may have cut the step short
+            taken = on_host(x - basis.point.x)[unknowns.slots] * model.scales
+            y = np.where(unknowns.is_bounded, taken, y)
+        return x, self.objective.value(x) if x.isfinite().all() else np.nan, model.fall(y)
+
+    def _look_ahead(self, x: Tensor, cost: float, target: float) -> tuple[Tensor, float]:
+        """From an undamped step that went uphill, take more of them while each halves the cost.
+
+        In a narrow valley that curves, such as a long chain's, a few reach the `target`,
+        where damped steps would need hundreds. This is the watchdog of `minimize`'s trust regions.
+        If they do not, the cost is returned as NaN.
+        """
+        for _ in range(WATCHDOG_STEPS):
+            if not (there := self.objective.linearize(x)).is_finite or self.run.halt():
+                break
+            model, before = Model(there, self._workspace, 0.0), cost
+            y = model.step(model.least_damping)
+            if not np.linalg.norm(y / model.scales * self.model.scales) <= self._radius:
+                break
+            x, cost, _ = self._trial(model, y)
+            if cost < target:
+                return x, cost
+            if not cost < before / 2:
+                break
+        return x, np.nan

@@ -11,7 +11,14 @@ from ...problems.squares.basis import Unknowns
 from ...problems.squares.objective import FEW_UNKNOWNS, MOST_DENSE, Linearization
 from ...problems.squares.products import column_norms, scaled_columns, signed_uniform
 from ...problems.squares.sparsity import WIDEST_ROW, without_rows
-from .factors import DenseFactor, DiagonalFactor, SparseFactor, factor_fits, upper_normal_matrix
+from .factors import (
+    DenseFactor,
+    DiagonalFactor,
+    SparseFactor,
+    SparseSolver,
+    factor_fits,
+    upper_normal_matrix,
+)
 
 Array = np.ndarray
 
@@ -24,16 +31,11 @@ UNSEEN = 1e-3
 
 
 class Workspace:
-    """What one model leaves for the next.
-
-    Attributes:
-        norms: The greatest norm that each column has had (Moré, 1978). A variable that is losing
-            its effect is then still damped, and does not run away.
-    """
+    """What the models of one run share."""
 
     def __init__(self, unknowns: Unknowns, error: float) -> None:
-        self.unknowns, self.error, self.norms = unknowns, error, np.zeros(unknowns.count)
-        self._sparse, self._fits, self._judged = SparseFactor(), False, 0
+        self.unknowns, self.error = unknowns, error
+        self._solver, self._fits, self._judged = SparseSolver(), False, 0
 
     def pooled(self, norms: Array) -> Array:
         """Give all the unknowns of a point one norm, since its basis is arbitrary."""
@@ -48,21 +50,22 @@ class Workspace:
             self._fits, self._judged = factor_fits(a, self.unknowns.group_of), a.nnz
         if not (self._fits and a.nnz):
             return DiagonalFactor()
-        self._sparse.load(upper_normal_matrix(a))
-        return self._sparse
+        return SparseFactor(upper_normal_matrix(a), self._solver)
 
 
 class Model:
-    """½‖A·y + r‖², with the loss's weights in A and r, and unknowns y that give A unit columns.
+    """½‖A·y + r‖², with the loss's weights in A and r, and unknowns y that scale A's columns.
 
     Attributes:
         norms: The norm of each column of the weighted Jacobian.
+        peaks: The greatest that each has been (Moré, 1978). With those for scales, a variable that
+            is losing its effect is still damped, and does not run away.
         scales: The factors from the basis's unknowns to y.
         gradient: The cost's gradient in y.
     """
 
-    def __init__(self, here: Linearization, workspace: Workspace, afresh: bool = False) -> None:
-        self.here, self._roots = here, np.sqrt(here.weights)
+    def __init__(self, here: Linearization, workspace: Workspace, peaks: Any) -> None:
+        self.here, self.workspace, self._roots = here, workspace, np.sqrt(here.weights)
         matrix, self._wide = here.matrix, None
         count = matrix.shape[1]
         small = count <= FEW_UNKNOWNS and count * matrix.shape[0] <= MOST_DENSE
@@ -74,8 +77,8 @@ class Model:
             samples = (rng.choice((-1, 1), len(seen)) * seen for _ in range(NORM_SAMPLES))
             squares += sum(here.products.adjoint(u) ** 2 for u in samples) / NORM_SAMPLES
         self.norms = workspace.pooled(np.sqrt(squares))
-        workspace.norms = self.norms if afresh else np.maximum(workspace.norms, self.norms)
-        self.scales = np.where(workspace.norms > 0, workspace.norms, 1.0)
+        self.peaks = np.maximum(peaks, self.norms)
+        self.scales = np.where(self.peaks > 0, self.peaks, 1.0)
 
         # An entry that a bound holds has no column. Any other constraint needs the projection.
         self._free, self._projects = np.ones(count, bool), workspace.unknowns.projects

@@ -29,7 +29,9 @@ from .levenberg_marquardt import gradient_norm
 from .model import Model
 
 ITERATIONS = 20
-"""After this many, the preconditioner is stale, and Levenberg–Marquardt goes on."""
+"""After this many, the point was not near after all, and Levenberg–Marquardt goes on."""
+STALE = 10
+"""A step that took more products than this calls for a new model, which costs about as much."""
 FORGOTTEN_START = 1e-4
 """A variable that tends to zero is still measured against this share of its starting size."""
 
@@ -57,7 +59,7 @@ class Rescaled(Differentiable):
     """The cost as a function of z = x / units."""
 
     def __init__(self, objective: SumOfSquares, model: Model, units: Tensor) -> None:
-        self._objective, self._model, self._units = objective, model, units
+        self._objective, self.model, self._units = objective, model, units
         self.variables, self.eps = _rescaled(objective.variables, units), objective.eps
         self.has_hessian = objective.has_hessian
         if objective.is_differenced:
@@ -82,7 +84,7 @@ class Rescaled(Differentiable):
 
     def precondition(self, point: Point, covector: Tensor, shifted: bool) -> Tensor:
         egrad = point.each("pushforward", covector) / self._units
-        vector = self._model.precondition(egrad, shifted)
+        vector = self.model.precondition(egrad, shifted)
         return point.each("coordinates", vector / self._units)
 
 
@@ -106,7 +108,8 @@ def finish(objective: SumOfSquares, model: Model, run: Run) -> Outcome:
     chosen = {"fused": False, "screen_steps": run.options.values["screen_steps"]}
     options = Options("trust-regions", chosen, run.tol, shown + allowed)
     settings = {"nit": shown, "goal": np.nan, "peak_flat": float(run.tol is None)}
-    solve = Solve(Rescaled(objective, model, units), x / units, np.True_, options, settings)
+    cost = Rescaled(objective, model, units)
+    solve = Solve(cost, x / units, np.True_, options, settings)
     rows, evaluated = np.zeros((1, shown + allowed + 2, len(HISTORY.descr))), False
 
     def outcome(best: bool) -> Outcome:
@@ -117,6 +120,7 @@ def finish(objective: SumOfSquares, model: Model, run: Run) -> Outcome:
         return Outcome(y, found.cost, norm, found.status, egrad)
 
     while True:
+        steps = solve.states["cg_steps"][0]
         pending = solve.advance(rows, evaluated, 0.0)
         if solve.states["nit"][0] > shown:
             shown, now, before = shown + 1, outcome(best=False), Point(objective.variables, x)
@@ -126,6 +130,8 @@ def finish(objective: SumOfSquares, model: Model, run: Run) -> Outcome:
             run.advance(
                 x, now.cost, now.grad_norm, before.length(before.each("difference", x)), np.True_
             )
+            if steps > STALE and (there := objective.linearize(x)).is_finite:
+                cost.model = Model(there, model.workspace, 0.0)
         if pending == FINISHED or (run.halt() is not None and solve.has_started):
             return outcome(best=pending != FINISHED and run.halted is not Status.CALLBACK)
         evaluated = solve.serve(pending)

@@ -59,13 +59,13 @@ assert result.success
 # ## A false loop closure
 #
 # Suppose that the robot mistakes three places for others. Squares let those edges fold the map.
-# Cauchy's loss lets them go.
+# A robust loss lets them go.
 
 # %%
 j[[-10, -30, -50]] -= 30
 folded = mc.least_squares(residuals, start, (mc.Rotations(), mc.Euclidean()))
 robust = mc.least_squares(
-    residuals, start, (mc.Rotations(), mc.Euclidean()), loss="cauchy", f_scale=0.1
+    residuals, start, (mc.Rotations(), mc.Euclidean()), loss="arctan", f_scale=0.1
 )
 
 # %% [markdown]
@@ -76,7 +76,7 @@ maps = {
     "The start": start[1],
     "Least squares": result.x[1],
     "With false closures": folded.x[1],
-    "The same, with Cauchy's loss": robust.x[1],
+    "The same, with a robust loss": robust.x[1],
 }
 figure, panels = plt.subplots(
     1, 4, figsize=(12, 2.6), layout="constrained", sharex=True, sharey=True

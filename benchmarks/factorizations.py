@@ -31,6 +31,7 @@ def seconds(path: Path) -> dict[str, float]:
     jacobian = objective.linearize(objective.start).matrix
     n = jacobian.shape[1]
     normal = (jacobian.T @ jacobian + 1e-6 * scipy.sparse.eye_array(n)).tocsc()
+    normal.sort_indices()
     upper, lower = scipy.sparse.triu(normal, format="csc"), scipy.sparse.tril(normal)
     theirs = cvxopt.spmatrix(lower.data, lower.row.astype(int), lower.col.astype(int))
     ordered, analysed = qdldl.Solver(upper, upper=True), cvxopt.cholmod.symbolic(theirs)

@@ -1,5 +1,6 @@
 """Cautious Riemannian optimization on torch and geoopt."""
 
+from . import _imports as _imports
 from ._checkpoints import restore_old_paths
 from .caution import CautiousManifold
 from .checks import Check, check_gradient, check_hessian, check_retraction
@@ -27,12 +28,9 @@ from .optim import (
     Atlas,
     AtlasStats,
     Cautious,
-    constrain,
-    constraints,
-    unconstrain,
-    violations,
 )
 from .solvers import LeastSquaresResult, Result, Status, hessian, least_squares, minimize
+from .weights import constrain, constraints, project, unconstrain, violations
 
 restore_old_paths()
 del restore_old_paths
@@ -74,6 +72,7 @@ __all__ = [
     "hessian",
     "least_squares",
     "minimize",
+    "project",
     "unconstrain",
     "violations",
 ]

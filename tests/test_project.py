@@ -17,12 +17,16 @@ PAGES = [
 ]
 LAYERS = [
     "_arguments",
+    "_imports",
+    "_private",
+    "_settings",
     "plots",
     "manifolds",
     "caution",
     "atlas",
     "kernels",
     "problems",
+    "weights",
     "optim",
     "solvers",
     "checks",

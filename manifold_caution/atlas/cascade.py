@@ -111,7 +111,7 @@ def propose(
         # The mask asks the true gradient: the centred one can point uphill.
         directions.append(cautious.direction(update, grad, covector))
         length = per_problem(space.squared_norm(directions[-1]), cautious.batch_dims)
-        square = square + (lr * share) ** 2 * length.to(square)
+        square = square + (lr * share) ** 2 * length.to(square.device).to(square.dtype)
     # The clamp comes after the mask, whose α can lengthen a step a thousandfold.
     clamp = (radius / (backoff * square.sqrt() + EPS)).clamp_max(1)
     factor = clamp * backoff * -share

@@ -24,7 +24,11 @@ class Probe:
             space = cautious.space
             real = real_view(space.used(space.x))
             bits = torch.randint(
-                2, real.shape[cautious.batch_dims :], generator=generator, dtype=torch.int8
+                2,
+                real.shape[cautious.batch_dims :],
+                generator=generator,
+                dtype=torch.int8,
+                device="cpu",
             )
             signs = (2 * bits - 1).to(real).expand_as(real)
             self.vectors.append(space.project(space.padded(from_real_view(signs, space.x))))

@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 import geoopt
-import torch
 from torch import Tensor
 
 from .._arguments import require
+from .._settings import full_precision
 from ..manifolds import Plugged, PointMap, TangentSpace
 from ..manifolds.linalg import all_finite, working_dtype
 from .masks import Mask, parse_mask
@@ -50,7 +50,7 @@ class CautiousManifold(Plugged):
             grad: The Euclidean gradient at `x`.
         """
         manifold, x = self.bind(x, "x")
-        with torch.autocast(x.device.type, enabled=False):
+        with full_precision():
             space, direction = manifold._direction(x, update, grad)
             return manifold.unpack(space.vector(direction).to(x.dtype, copy=True))
 
@@ -58,7 +58,7 @@ class CautiousManifold(Plugged):
         """Return the new point R_x(−lr · direction). The arguments are left as they were."""
         require(0 <= lr < math.inf, "lr", lr, "zero or positive")
         manifold, x = self.bind(x, "x")
-        with torch.autocast(x.device.type, enabled=False):
+        with full_precision():
             space, direction = manifold._direction(x, update, grad)
             return manifold.unpack(manifold.rounded(space.retract(direction * -lr), x.dtype))
 

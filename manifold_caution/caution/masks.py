@@ -1,12 +1,13 @@
 """Masks: which coordinates of an update to keep, and the factor α that makes up for the rest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._arguments import choose
+from .._private import foreach
 from ..manifolds.linalg import dot, from_real_view, real_view, total, unit
 
 MaskFunction = Callable[[Tensor, Tensor], Tensor]
@@ -54,6 +55,20 @@ def by_sign(u: Tensor, g: Tensor, batch_dims: int) -> Vote:
     keep = agreement.clamp_min_(0)
     kept = total(keep, u.ndim - batch_dims)
     return Vote(keep, torch.stack([kept, 2 * kept - margin]))
+
+
+def each_by_sign(us: Sequence[Tensor], gs: Sequence[Tensor]) -> tuple[Sequence[Tensor], Tensor]:
+    """Do as `by_sign` for lists of tensors. Return what each keeps, and the stacked counts."""
+    keeps = foreach.sign(us)
+    foreach.mul_(keeps, foreach.sign(gs))
+    voters = torch.stack(foreach.norm(keeps, 1))
+    foreach.clamp_min_(keeps, 0)
+    return keeps, torch.stack([torch.stack(foreach.norm(keeps, 1)), voters])
+
+
+def by_choice(mask: Mask, u: Tensor, g: Tensor, batch_dims: int) -> Vote:
+    """Vote by the user's function if the mask is one, and otherwise by sign."""
+    return by_function(mask, u, g, batch_dims) if callable(mask) else by_sign(u, g, batch_dims)
 
 
 def by_function(function: MaskFunction, u: Tensor, g: Tensor, batch_dims: int) -> Vote:

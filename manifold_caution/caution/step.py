@@ -1,7 +1,5 @@
 """The cautious step at one point: project, mask in a frame, rescale and project again."""
 
-from collections.abc import Callable
-
 from torch import Tensor
 
 from ..manifolds import TangentSpace
@@ -19,7 +17,7 @@ class CautiousStep:
         space: The tangent space, at a point in single precision or better.
         mask: A mask from `CautiousManifold.resolve_mask`.
         batch_dims: How many leading axes hold independent problems, each with its own α.
-        pool: Sums a tensor over the processes that hold the other shards of the point.
+        rescales: False leaves α out, for a shard, whose α needs the counts of the other shards.
     """
 
     def __init__(
@@ -27,9 +25,9 @@ class CautiousStep:
         space: TangentSpace,
         mask: Mask,
         batch_dims: int = 0,
-        pool: Callable[[Tensor], Tensor] | None = None,
+        rescales: bool = True,
     ) -> None:
-        self.space, self.mask, self.batch_dims, self._pool = space, mask, batch_dims, pool
+        self.space, self.mask, self.batch_dims, self.rescales = space, mask, batch_dims, rescales
         self.counts: Tensor | None = None
         """Coordinates kept and coordinates that voted in the last mask: (2, *problems)."""
 
@@ -56,11 +54,11 @@ class CautiousStep:
     def _masked(self, u: Tensor, proposed: Tensor, g: Tensor) -> Tensor:
         """Mask and rescale `u` by comparing `proposed` with `g`."""
         pair = real_view(proposed).detach(), real_view(g).detach()
-        if callable(self.mask):
-            vote = masks.by_function(self.mask, *pair, self.batch_dims)
-        else:
-            vote = masks.by_sign(*pair, self.batch_dims)
-        return masks.weighted(u, vote.keep.mul_(masks.alpha(self._count(vote))))
+        vote = masks.by_choice(self.mask, *pair, batch_dims=self.batch_dims)
+        self._count(vote)
+        return masks.weighted(
+            u, vote.keep.mul_(masks.alpha(vote.counts)) if self.rescales else vote.keep
+        )
 
     def _masked_in_frame(self, u: Tensor, g: Tensor) -> Tensor:
         frame = self.space.householder_frame
@@ -74,7 +72,5 @@ class CautiousStep:
         self._count(vote)
         return masks.weighted(u, vote.keep)
 
-    def _count(self, vote: Vote) -> Tensor:
-        counts = vote.counts if self._pool is None else self._pool(vote.counts)
-        self.counts = counts.reshape(2, *self.space.x.shape[: self.batch_dims])
-        return counts
+    def _count(self, vote: Vote) -> None:
+        self.counts = vote.counts.reshape(2, *self.space.x.shape[: self.batch_dims])

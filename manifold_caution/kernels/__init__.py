@@ -1,6 +1,6 @@
 """Fused steps: faster copies of the cautious step, which the tests hold equal to it."""
 
-from .dispatch import Counts, Fused, backend, fused_step
+from .dispatch import Fused, backend, backend_for, fused_steps, parse_fused
 from .plan import Plan, Rule
 
-__all__ = ["Counts", "Fused", "Plan", "Rule", "backend", "fused_step"]
+__all__ = ["Fused", "Plan", "Rule", "backend", "backend_for", "fused_steps", "parse_fused"]

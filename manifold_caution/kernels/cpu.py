@@ -1,4 +1,4 @@
-"""The fused step on a CPU: a Numba copy of `CautiousPoint` for spheres and flat space.
+"""The fused step on a CPU: a Numba copy of `CautiousStep` for spheres and flat space.
 
 A tensor is cut into segments that fit in cache, and each goes through four stages: measure,
 propose, vote and apply. One sweep over memory runs as many stages as it can. A new sweep starts
@@ -11,10 +11,11 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from ..caution.masks import MAX_ALPHA
-from .jit import inlined, jit, uncounted
+from .jit import inlined, jit, parallel, uncounted
 from .plan import (
     ADAM,
     AMBIENT,
@@ -28,7 +29,7 @@ from .plan import (
     Plan,
     Rule,
 )
-from .threads import numba_threads
+from .threads import SMALLEST_THREADED, numba_threads
 
 Array = NDArray[Any]
 Work = tuple[Array, Array, Array, Array, Array, Array, Array]
@@ -37,8 +38,9 @@ Work = tuple[Array, Array, Array, Array, Array, Array, Array]
 SEGMENT = 16384
 
 MEASURE, PROPOSE, VOTE, APPLY = 1, 2, 4, 8
-# The sums kept for each segment. M is the masked update, and VOTERS is −1 until the vote.
-XX, XG, GG, XU, XM, MM, KEPT, VOTERS = range(8)
+# The sums kept for each segment. M is the masked update, NORM its norm, and VOTERS is −1 until the
+# vote.
+XX, XG, GG, XU, XM, NORM, KEPT, VOTERS = range(8)
 
 
 @inlined
@@ -114,7 +116,16 @@ def _vote(
         mm += masked * masked
         kept += one if agreement > 0 else zero
         voters += one if agreement != 0 else zero
-    return xm, mm, kept, voters
+    return xm, math.sqrt(mm) if mm < math.inf else _long_norm(u), kept, voters
+
+
+@uncounted
+def _long_norm(u: Array) -> float:
+    """Return a norm whose square overflows."""
+    norm = 0.0
+    for i in range(u.size):
+        norm = math.hypot(norm, np.float64(u[i]))
+    return norm
 
 
 @inlined
@@ -146,11 +157,13 @@ def _coefficients(sums: Array, alpha: float, plan: Plan) -> tuple[float, float]:
         return a, b
     if plan.mask != UNMASKED:
         a -= b * sums[XM] * _inverse_square(sums[XX], plan)  # the projection after the mask
-    square = a * a * sums[XX] + 2 * a * b * sums[XM] + b * b * sums[MM]
-    if plan.norm == DRIFT or square == 0:
+    x_norm = math.sqrt(np.float64(sums[XX]))
+    size = max(abs(a) * x_norm, abs(b) * sums[NORM])  # by which no square overflows
+    if plan.norm == DRIFT or size == 0:
         return a, b
-    norm = math.sqrt(np.float64(sums[XX])) if plan.norm == KEEP else plan.norm
-    scale = norm / math.sqrt(square) if square < math.inf else math.nan
+    a, b = a / size, b / size
+    square = (a * x_norm) ** 2 + 2 * a * (b * sums[XM]) + (b * sums[NORM]) ** 2
+    scale = (x_norm if plan.norm == KEEP else plan.norm) / math.sqrt(square) if square else 0.0
     return a * scale, b * scale
 
 
@@ -198,20 +211,22 @@ def _run(
             a, b = (sums[XU] * inverse, sums[XG] * inverse) if inverse != 0 else (0.0, 0.0)
             tally = _vote(u, x, g, real(a), real(b), plan.mask)
             if stages != APPLY:
-                sums[XM], sums[MM], sums[KEPT], sums[VOTERS] = tally
+                sums[XM], sums[NORM], sums[KEPT], sums[VOTERS] = tally
         if stages & APPLY:
             a, b = _coefficients(sums, alpha, plan)
             _apply(u, x, first, a, b, rule)
 
 
-@numba.njit(parallel=True, cache=True)
-def _sweep(stages: int, work: Work, alpha: float, rule: Rule, plan: Plan) -> None:
+@uncounted
+def _sweep_alone(stages: int, work: Work, alpha: float, rule: Rule, plan: Plan) -> None:
+    _run(np.int64(0), np.int64(1), stages, work, alpha, rule, plan)
+
+
+@parallel
+def _sweep_in_threads(stages: int, work: Work, alpha: float, rule: Rule, plan: Plan) -> None:
     threads = len(work[6])
-    if threads == 1:
-        _run(np.int64(0), threads, stages, work, alpha, rule, plan)
-    else:
-        for thread in numba.prange(threads):
-            _run(np.int64(thread), threads, stages, work, alpha, rule, plan)
+    for thread in numba.prange(threads):
+        _run(np.int64(thread), threads, stages, work, alpha, rule, plan)
 
 
 @jit
@@ -221,37 +236,26 @@ def _pool(sums: Array, span: int, stride: int, begin: int, end: int) -> None:
         for column in range(begin, end):
             pooled = 0.0
             for segment in range(point, point + span, stride):
-                pooled += sums[segment, column]
+                value = np.float64(sums[segment, column])
+                pooled = math.hypot(pooled, value) if column == NORM else pooled + value
             for segment in range(point, point + span):
                 sums[segment, column] = pooled
 
 
-@jit
-def _step(
-    x: Array,
-    g: Array,
-    first: Array,
-    second: Array,
-    update: Array,
-    sums: Array,
-    spares: Array,
-    rule_fields: tuple,
-    plan_fields: tuple,
-) -> tuple[float, float]:
-    work = (x, g, first, second, update, sums, spares)
-    rule = Rule(*rule_fields)
-    plan = Plan(*plan_fields)
+@inlined
+def _step(sweep: Any, work: Work, rule: Rule, plan: Plan) -> tuple[float, float]:
+    x, sums = work[0], work[5]
     one = np.int64(1)  # a literal would have its callee compiled once more
     span = len(sums) // (x.size // plan.length)  # the segments in one point
     for segment in range(len(sums)):
         sums[segment, VOTERS] = -1
     stages = one * (MEASURE * plan.feed_tangent | PROPOSE | VOTE)
     if plan.feed_tangent and span > 1:
-        _sweep(one * MEASURE, work, 1.0, rule, plan)
+        sweep(one * MEASURE, work, 1.0, rule, plan)
         _pool(sums, span, one, one * XX, one * GG)
         stages -= MEASURE
     if plan.geometry == INVARIANT or (plan.geometry == SPHERE and span > 1):
-        _sweep(one * PROPOSE, work, 1.0, rule, plan)
+        sweep(one * PROPOSE, work, 1.0, rule, plan)
         _pool(sums, span, one, one * (XU if plan.feed_tangent else XX), one * XM)
         stages -= PROPOSE
     if plan.geometry == INVARIANT:
@@ -266,25 +270,82 @@ def _step(
         geometry, decay = (SPHERE, plan.invariant_decay) if spheres else (FLAT, plan.decay)
         plan = Plan(geometry, plan.length, plan.mask, plan.step, decay, *plan[5:])
     if stages:
-        _sweep(stages, work, 1.0, rule, plan)
+        sweep(stages, work, 1.0, rule, plan)
     if plan.geometry == SPHERE and span > 1:
         _pool(sums, span, one, one * XM, one * KEPT)
     kept = voters = 0.0
     for segment in range(len(sums)):
         kept, voters = kept + sums[segment, KEPT], voters + sums[segment, VOTERS]
     alpha = 1.0 if plan.mask == UNMASKED else min(max(voters, 1) / max(kept, 1), MAX_ALPHA)
-    _sweep(one * APPLY, work, alpha, rule, plan)
+    sweep(one * APPLY, work, alpha, rule, plan)
     return kept, voters
 
 
-def step(tensors: list[torch.Tensor], rule: Rule, plan: Plan) -> tuple[float, float]:
-    """Take the step on (x, g, first, second), which are contiguous. Return the mask's counts."""
-    x, g, first, second = [tensor.numpy().ravel() for tensor in tensors]
-    with numba_threads(x.size) as threads:
-        sums = np.empty((x.size // plan.length * -(-plan.length // SEGMENT), 8), x.dtype)
-        # Of a large tensor's update, the end is not stored, so that all this is smaller than x.
-        spare = min(plan.length, SEGMENT) if x.size > 8 * SEGMENT else 0
-        stored = max(x.size - sums.size - (threads + 1) * spare, 0) if spare else x.size
-        update, spares = np.empty(stored, x.dtype), np.empty((threads, spare), x.dtype)
-        # Numba takes longer to read the type of a named tuple than to step a small tensor.
-        return _step(x, g, first, second, update, sums, spares, tuple(rule), tuple(plan))
+@intrinsic
+def _pointer(context: Any, address: Any) -> Any:
+    def cast(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(numba.types.voidptr))
+
+    return numba.types.voidptr(address), cast
+
+
+@inlined
+def _step_each(
+    sweep: Any,
+    table: Array,
+    scratch: tuple[Array, Array, Array],
+    counts: Array,
+    rule: Rule,
+    plan: Plan,
+) -> None:
+    """Step each tensor of the `table`, whose rows hold four addresses and a size."""
+    update, sums, spares = scratch
+    for k in range(len(table)):
+        size = table[k, 4]
+        length = plan.length or size
+        x = numba.carray(_pointer(table[k, 0]), size, update.dtype)
+        g = numba.carray(_pointer(table[k, 1]), size, update.dtype)
+        first = numba.carray(_pointer(table[k, 2]), size, update.dtype)
+        second = numba.carray(_pointer(table[k, 3]), size, update.dtype)
+        work = x, g, first, second, update, sums[: size // length * -(-length // SEGMENT)], spares
+        counts[0, k], counts[1, k] = _step(
+            sweep, work, rule, Plan(plan.geometry, length, *plan[2:])
+        )
+
+
+# Numba takes longer to read the type of a named tuple than to step a small tensor. The first
+# function never starts the pool of threads, which would fix how processes may be started.
+
+
+@jit
+def _step_alone(table: Array, scratch: tuple, counts: Array, rule: tuple, plan: tuple) -> None:
+    _step_each(_sweep_alone, table, scratch, counts, Rule(*rule), Plan(*plan))
+
+
+@jit
+def _step_in_threads(table: Array, scratch: tuple, counts: Array, rule: tuple, plan: tuple) -> None:
+    _step_each(_sweep_in_threads, table, scratch, counts, Rule(*rule), Plan(*plan))
+
+
+def step(batch: list[tuple[torch.Tensor, ...]], rule: Rule, plan: Plan) -> Array:
+    """Take the step on each (x, g, first, second), which share one order. Return the counts."""
+    dtype = np.float32 if batch[0][0].dtype is torch.float32 else np.float64
+    places = [
+        (x.data_ptr(), g.data_ptr(), m.data_ptr(), v.data_ptr(), x.numel()) for x, g, m, v in batch
+    ]
+    table, counts = np.array(places, np.int64), np.empty((2, len(batch)))
+    for chosen in (small := table[:, 4] < SMALLEST_THREADED, ~small):
+        if not chosen.any():
+            continue
+        size, found = int(table[chosen, 4].max()), np.empty((2, chosen.sum()))
+        length = plan.length or size
+        with numba_threads(size) as threads:
+            sums = np.empty((size // length * -(-length // SEGMENT), 8), dtype)
+            # Of a large tensor's update, the end is not stored, so that all this is smaller than x.
+            spare = min(length, SEGMENT) if size > 8 * SEGMENT else 0
+            stored = max(size - sums.size - (threads + 1) * spare, 0) if spare else size
+            scratch = np.empty(stored, dtype), sums, np.empty((threads, spare), dtype)
+            run = _step_alone if threads == 1 else _step_in_threads
+            run(table[chosen], scratch, found, tuple(rule), tuple(plan))
+        counts[:, chosen] = found
+    return counts

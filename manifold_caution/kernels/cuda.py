@@ -172,11 +172,17 @@ def launches(size: int, rule: Rule, plan: Plan) -> tuple[int, list[Any], list[di
     )
 
 
-def step(tensors: list[Tensor], rule: Rule, plan: Plan) -> Tensor | None:
-    """Take the step on (x, g, first, second), which are contiguous. Return the mask's counts."""
-    x = tensors[0]
-    if plan.length > LONGEST_ROW and plan.length != x.numel():
+def step(batch: list[tuple[Tensor, ...]], rule: Rule, plan: Plan) -> Tensor | None:
+    """Take the step on each (x, g, first, second), which share one order. Return the counts."""
+    if plan.length > LONGEST_ROW and plan.length != batch[0][0].numel():
         return None
+    flat = ([t.detach().as_strided((t.numel(),), (1,)) for t in tensors] for tensors in batch)
+    return torch.stack([_step(tensors, rule, plan) for tensors in flat], 1)
+
+
+def _step(tensors: list[Tensor], rule: Rule, plan: Plan) -> Tensor:
+    x = tensors[0]
+    plan = plan._replace(length=plan.length or x.numel())
     rows, scalars, stages = launches(x.numel(), rule, plan)
     sums = x.new_zeros(rows, SUMS.value)
     with torch.cuda.device_of(x):

@@ -12,6 +12,8 @@ FLAT = 0
 SPHERE = 1  # each run of `length` coordinates is a point
 INVARIANT = 2  # AdamP's test picks spheres of `length` coordinates, one sphere, or flat space
 
+WHOLE = 0  # as the `length` of flat tensors, which may differ in size
+
 # The mask.
 UNMASKED = 0
 TANGENT = 1

@@ -4,10 +4,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from .._private import NO_REFERENCE_COUNTS
 from .jit import LEAN, VECTORISED
 
 Array = NDArray[Any]
-OPTIONS = VECTORISED | LEAN | {"_nrt": False}
+OPTIONS = VECTORISED | LEAN | NO_REFERENCE_COUNTS
 
 
 def dot(w: Array, a: int, b: int) -> float:

@@ -49,6 +49,8 @@ class Ball(ConvexSet):
     On a weight's rows, this is the max-norm constraint.
     """
 
+    is_described_by_repr = True
+
     defect_name = "‖x‖ / radius − 1"
 
     _space = BallSpace

@@ -3,7 +3,7 @@
 import inspect
 import math
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import wraps
 from numbers import Integral, Real
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, cast
@@ -56,6 +56,10 @@ class Manifold(geoopt.Manifold):
     defect_name = "relative distance"
     solver_retraction: str | None = None
     """The retraction that solvers use where none is named, if it is not the default."""
+
+    is_described_by_repr = False
+    """Whether any two with one `repr` are the same, and treat each leading axis exactly alike. Like
+    weights then step as a stack. A subclass does not inherit this."""
 
     _space: ClassVar[type[TangentSpace]] = TangentSpace
     _in_closed_form: ClassVar[tuple[str, ...]] = ("proju", "inner", "to_frame")
@@ -209,6 +213,15 @@ class Manifold(geoopt.Manifold):
         """Whether the coordinates are orthonormal, so that `sharp` does nothing."""
         return self._space.sharp is TangentSpace.sharp
 
+    @property
+    def description(self) -> Hashable | None:
+        """What is equal for equal manifolds, if their points may be stacked."""
+        return repr(self) if vars(type(self)).get("is_described_by_repr") else None
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        """Whether a tensor of this shape can hold points."""
+        return self._check_shape(shape, "x")[0]
+
     def kernel_form(self, retraction: str | None = None) -> KernelForm | None:
         """Describe the geometry to the compiled kernels, or return None if it is beyond them."""
         return None
@@ -295,7 +308,7 @@ class Manifold(geoopt.Manifold):
         if (largest(x, self.ndim) == 0).any():
             raise ValueError(
                 f"{name} has a point that is all zeros, which has no nearest point on {self!r}. "
-                "Start from manifold.random(...)."
+                "Start from other values, such as manifold.random(...)."
             )
 
     @torch.no_grad()

@@ -39,6 +39,8 @@ class Euclidean(StraightLines):
         ndim: The number of axes in one point, over which `dist` and `inner` sum.
     """
 
+    is_described_by_repr = True
+
     _space = FlatSpace
 
     @takes_no_size

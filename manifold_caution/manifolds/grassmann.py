@@ -15,6 +15,7 @@ class Grassmann(Orthonormal):
     Stiefel's.
     """
 
+    is_described_by_repr = True
     spins = False
     invariance = "It depends on the basis, and not only on the subspace. Use Stiefel()."
 

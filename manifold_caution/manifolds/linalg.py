@@ -9,6 +9,8 @@ import scipy.linalg
 import torch
 from torch import Tensor
 
+from .._settings import full_precision, is_full_precision
+
 Method = TypeVar("Method", bound=Callable[..., Tensor])
 
 _WIDER = {
@@ -24,10 +26,16 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def widened(method: Method) -> Method:
-    """Run a manifold's method in the working dtype, and round only its result."""
+    """Run a manifold's method in the working dtype at full precision, and round only its result."""
 
     @wraps(method)
     def run(self: Any, x: Tensor, *args: Tensor, **kwargs: Any) -> Tensor:
+        if not torch.compiler.is_compiling() and not is_full_precision():
+            with full_precision():
+                return widen(self, x, *args, **kwargs)
+        return widen(self, x, *args, **kwargs)
+
+    def widen(self: Any, x: Tensor, *args: Tensor, **kwargs: Any) -> Tensor:
         if x.dtype not in _WIDER:
             return method(self, x, *args, **kwargs)
         wide = _WIDER[x.dtype]
@@ -151,14 +159,34 @@ def on_columns(method: Method) -> Method:
     return widened(cast(Method, run))
 
 
+def _cholesky_qr(y: Tensor, gram: Tensor) -> Tensor:
+    r = torch.linalg.cholesky_ex(gram, upper=True).L
+    return y @ torch.linalg.solve_triangular(r, eye_like(gram), upper=True)
+
+
+def orthonormalize_without_waiting(y: Tensor) -> Tensor:
+    """Do as `orthonormalize`, with no branch on a value, for which the host would have to wait.
+
+    This is shifted Cholesky QR (Fukaya et al., 2020). Each shifted pass cannot fail, and divides
+    the condition number by about 1 / √shift, so that the last pass is accurate.
+    """
+    y, eps = y / nonzero(largest(y, 2)), torch.finfo(y.dtype).eps
+    for shift in (4 * eps, 4 * eps, 0):
+        gram = y.mH @ y
+        diagonal = gram.diagonal(dim1=-2, dim2=-1)
+        diagonal += shift * diagonal.real.sum(-1, keepdim=True)
+        y = _cholesky_qr(y, gram)
+    return y
+
+
 def orthonormalize(y: Tensor) -> Tensor:
     """Return Q of the tall y = QR, where R has a positive diagonal."""
+    if not y.is_cpu and not (y.requires_grad and torch.is_grad_enabled()):
+        return orthonormalize_without_waiting(y)
     gram = y.mH @ y
-    eye = eye_like(gram)
     # Cholesky QR loses a factor cond(gram). By Gershgorin's theorem this bounds it by 7.
-    if y.numel() and (gram - eye).abs().sum(-1).max().item() <= 0.75:
-        r = torch.linalg.cholesky_ex(gram, upper=True).L
-        return y @ torch.linalg.solve_triangular(r, eye, upper=True)
+    if y.numel() and (gram - eye_like(gram)).abs().sum(-1).max().item() <= 0.75:
+        return _cholesky_qr(y, gram)
     q, r = torch.linalg.qr(y)
     diagonal = r.diagonal(dim1=-2, dim2=-1).real.unsqueeze(-2)
     # Adding 0·diagonal keeps a NaN, which Q can hide, in the result.

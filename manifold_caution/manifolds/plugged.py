@@ -1,6 +1,7 @@
 """Any manifold with a chosen retraction, or with a user's functions in place of its own."""
 
 import copy
+from collections.abc import Hashable
 from typing import Any, Self
 
 import geoopt
@@ -100,6 +101,13 @@ class Plugged(WrappedManifold):
         if callable(self.retraction):
             space = RetractedSpace(self, space)
         return space if self.projection is None else ProjectedSpace(self, space)
+
+    @property
+    def description(self) -> Hashable | None:
+        # A warm-started iteration would run for as long as the slowest point of a stack needs.
+        if self.is_plugged or self.retraction == "rescale" or not self.geometry.description:
+            return None
+        return self.geometry.description, self.retraction
 
     def kernel_form(self, retraction: str | None = None) -> KernelForm | None:
         return None if self.is_plugged else self.geometry.kernel_form(self.retraction)

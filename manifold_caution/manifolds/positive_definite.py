@@ -114,6 +114,7 @@ class PositiveDefinite(Manifold):
     by "congruence", which also suits costs that are written in the matrix's entries.
     """
 
+    is_described_by_repr = True
     ndim = 2
     defect_name = "relative asymmetry, or inf for an eigenvalue ≤ 0"
 

@@ -16,6 +16,7 @@ class Rotations(Orthonormal):
     is a point of `(Rotations(), Euclidean())`. The retractions are Stiefel's.
     """
 
+    is_described_by_repr = True
     allows_complex = False
     defect_name = "max |XᵀX − I|, or 2 for a reflection"
 

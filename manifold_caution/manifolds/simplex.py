@@ -54,6 +54,7 @@ class SimplexSpace(ConeSpace):
 class Simplex(ConvexSet):
     """Vectors along the last axis that are non-negative and sum to 1. A zero entry is exact."""
 
+    is_described_by_repr = True
     allows_complex = False
 
     _space = SimplexSpace

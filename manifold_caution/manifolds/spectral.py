@@ -188,6 +188,7 @@ class SpectralSphere(ClosedSet):
     matrices, but it takes no account of ties and can stall at one.
     """
 
+    is_described_by_repr = True
     ndim = 2
     allows_complex = False
     tolerance = 2e-3  # "rescale" holds σ₁ to 1e-3

@@ -43,6 +43,7 @@ class SpectralBall(ConvexSet):
     two SVDs.
     """
 
+    is_described_by_repr = True
     ndim = 2
     defect_name = "σ₁ / radius − 1"
 

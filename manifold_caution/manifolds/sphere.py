@@ -73,6 +73,8 @@ class Sphere(Manifold):
     "decay", the implicit sphere: x + v, with an optimizer's weight decay as the only pull back.
     """
 
+    is_described_by_repr = True
+
     defect_name = "|‖x‖ / radius − 1|"
     _space = SphereSpace
 
@@ -103,11 +105,8 @@ class Sphere(Manifold):
 
     @widened
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
-        y = x + u
-        square = nonzero(dot(y, y, self.ndim))
-        # Written so that a square that overflows gives NaN, where y / ‖y‖ would give zero.
-        scale = square.sqrt() / square
-        return y * (scale if self.radius == 1 else scale * self._radius(x))
+        y = unit(x + u, self.ndim)
+        return y if self.radius == 1 else y * self._radius(x)
 
     @widened
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:

@@ -15,6 +15,8 @@ class Stiefel(Orthonormal):
             Frobenius norm that it has. An integer must be named, or it would look like a size.
     """
 
+    is_described_by_repr = True
+
     @takes_no_size
     def __init__(self, radius: float | None = 1.0) -> None:
         super().__init__()

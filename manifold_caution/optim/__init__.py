@@ -1,8 +1,7 @@
-"""Optimizers for networks, and constraints on their weights."""
+"""Optimizers for networks."""
 
 from .atlas import Atlas, AtlasStats
 from .cautious import Cautious
-from .constraints import constrain, constraints, unconstrain, violations
 from .recipes import SGDP, AdamP, AdamW
 
 __all__ = [
@@ -12,8 +11,4 @@ __all__ = [
     "Atlas",
     "AtlasStats",
     "Cautious",
-    "constrain",
-    "constraints",
-    "unconstrain",
-    "violations",
 ]

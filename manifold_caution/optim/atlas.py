@@ -12,13 +12,15 @@ import torch
 from torch import Tensor
 
 from .. import plots
+from .._private import not_compiled
+from .._settings import geometry
 from ..atlas import cascade, probe, safeguards
 from ..atlas.settings import check_settings
 from ..caution import Mask
+from ..weights.layouts import is_sharded
 from .base import Closure, Group, ManifoldOptimizer
-from .closures import HessianProduct, LossOnly, Replay, buffers_restored, twice_differentiable
+from .closures import Buffers, HessianProduct, LossOnly, Replay, twice_differentiable
 from .curvature import Curvatures
-from .layout import is_sharded
 from .member import Member
 
 _PER_GROUP = ("lr", "weight_decay", "mask")
@@ -106,7 +108,7 @@ class Atlas(ManifoldOptimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         shared = {
-            key: (self.param_groups or [self.defaults])[0][key]
+            key: (self.param_groups or [self.defaults])[0].get(key, self.defaults[key])
             for key in self.defaults
             if key not in _PER_GROUP
         }
@@ -137,11 +139,11 @@ class Atlas(ManifoldOptimizer):
         curves = table.loss, table.trace, table.radius, table.clamp, table.lr
         return plots.cascade(table.step, table.phase, *curves, table.rolled_back)
 
-    @torch._disable_dynamo
+    @not_compiled
     def step(self, closure: Closure | None = None) -> Any:
         """Take one step, and return the loss before it."""
         options = self.param_groups[0]
-        with self._full_precision():
+        with geometry():
             ready = self._ready(need_grad=False)
             members = [Member(self.state, g, w, mask) for g, w, mask in ready if w.param.numel()]
             members += [Member(defaultdict(dict), options, w, None) for w in self._outsiders]
@@ -165,7 +167,7 @@ class Atlas(ManifoldOptimizer):
         probing = trains and probe.is_due(options["step"] + 1, options["probe_every"])
         try:
             # Both passes take the same code, or they would draw different dropout.
-            with twice_differentiable() if probing else nullcontext():
+            with twice_differentiable if probing else nullcontext():
                 return self._step(closure, members, probing)
         except BaseException:
             for member in sorted(members, key=lambda m: bool(m.weight.manifold_parameters)):
@@ -180,7 +182,7 @@ class Atlas(ManifoldOptimizer):
         replay, trace = Replay([m.weight.param for m in members]), _scalars(options["trace"])
 
         def loss_again() -> Any:
-            with replay.again(), buffers_restored():
+            with replay.again(), Buffers().restored():
                 return _call(closure, LossOnly())
 
         trained = [member for member in members if member.weight.param.requires_grad]
@@ -188,16 +190,17 @@ class Atlas(ManifoldOptimizer):
             # A curvature stays, or its points would be off their manifold.
             fixed = self._curvatures()
             self._climb([member for member in trained if member.weight.param not in fixed])
-        if probing:
-            loss, estimate = self._probe(closure, trained, step)
-            trace = probe.next_trace(self._mean(estimate), trace)
-        else:
-            loss = _call(closure, nullcontext())
+        with (buffers := Buffers()).watched():
+            if probing:
+                loss, estimate = self._probe(closure, trained, step, buffers)
+                trace = probe.next_trace(self._mean(estimate), trace)
+            else:
+                loss = _call(closure, nullcontext())
         if options["sam"]:
             for member in members:
                 member.show(None)
             loss = loss_again() if options["safe_step"] else loss
-        with self._full_precision():
+        with geometry():
             curvatures = self._curvatures()
             curvatures.complete_gradients()
         followers = [member for member in members if member.weight in curvatures.followers]
@@ -207,7 +210,7 @@ class Atlas(ManifoldOptimizer):
 
         def follow() -> None:
             by_weight = {member.weight: member for member in followers}
-            with self._full_precision():
+            with geometry():
                 followed = curvatures.follow(lambda weight: by_weight[weight].value)
             for weight, value in zip(curvatures.followers, followed, strict=True):
                 by_weight[weight].show(value)
@@ -221,14 +224,16 @@ class Atlas(ManifoldOptimizer):
             before, after = self._mean(_scalars([_number(loss), _number(loss_again())])).tolist()
             accepted = safeguards.is_acceptable(before, after, options["tolerance"])
             accepted &= bool(proposal.clamp.isfinite())
+            if not math.isfinite(before):
+                buffers.restore()  # or a batch of NaN would stay in the running statistics
         moments = dict(zip(members, proposal.moments, strict=True)) if accepted else {}
         if accepted and options["lookahead"] and step % options["lookahead_steps"] == 0:
             self._look_ahead(moments, curvatures, follow)
-        with self._full_precision():
+        with geometry():
             # Followers come last, to note the curvature as it is left.
             for member in [m for m in members if m not in followers] + followers:
                 member.commit(moments.get(member, {}), moved=accepted)
-        self._counts = tuple(m.step.counts for m in members if m.step.counts is not None)
+        self._tallies = [([m.weight], m.step.counts) for m in members if m.step.counts is not None]
 
         backoff = safeguards.next_backoff(_scalars(options["backoff"]), _scalars(accepted) > 0)
         if backoff < _SUSPECT <= options["backoff"]:
@@ -254,7 +259,7 @@ class Atlas(ManifoldOptimizer):
     ) -> cascade.Proposal:
         """Run the cascade, and show the model where it leads."""
         options = self.param_groups[0]
-        with self._full_precision():
+        with geometry():
             slots, backoff = [member.slot() for member in members], _scalars(options["backoff"])
             proposal = cascade.propose(slots, step, options["total_steps"], trace, radius, backoff)
             for member, displacement in zip(members, proposal.displacements, strict=True):
@@ -267,13 +272,13 @@ class Atlas(ManifoldOptimizer):
         curvatures: Curvatures,
         follow: Callable[[], None],
     ) -> None:
-        with self._full_precision():
+        with geometry():
             for member in sorted(moments, key=lambda member: member.weight.param in curvatures):
                 moments[member]["slow"] = member.look_ahead(self.param_groups[0]["lookahead_alpha"])
         follow()
 
     def _climb(self, members: list[Member]) -> None:
-        with self._full_precision():
+        with geometry():
             spaces, momenta = (
                 [m.step.space for m in members],
                 [m.moment("exp_avg") for m in members],
@@ -283,14 +288,14 @@ class Atlas(ManifoldOptimizer):
                 member.show(member.layout.wrap(member.move.keep_padding(x)))
 
     def _probe(
-        self, closure: Closure | None, members: list[Member], step: int
+        self, closure: Closure | None, members: list[Member], step: int, buffers: Buffers
     ) -> tuple[Any, Tensor]:
         """Run the closure, and return its loss and the signed estimate of the Hessian's trace."""
-        with self._full_precision():
+        with geometry():
             draw = probe.Probe([m.step for m in members], self.param_groups[0]["seed"], step)
             pairs = zip(members, draw.vectors, strict=True)
             vectors = [m.layout.wrap(m.step.space.vector(v)) for m, v in pairs]
-        caught = HessianProduct([m.weight.param for m in members], vectors)
+        caught = HessianProduct([m.weight.param for m in members], vectors, buffers)
         loss = _call(closure, caught)
         if not caught.calls and loss is not None:
             raise RuntimeError(
@@ -303,7 +308,7 @@ class Atlas(ManifoldOptimizer):
                     f"{member.weight.name} has a gradient that Atlas's probe cannot see. Zero the "
                     "gradients inside the closure, and checkpoint with use_reentrant=False."
                 )
-        with self._full_precision():
+        with geometry():
             found = zip(members, caught.gradients, caught.products, draw.vectors, strict=True)
             images = [
                 m.step.space.hessian(m.layout.unwrap(g), m.layout.unwrap(h), v)
@@ -318,9 +323,12 @@ class Atlas(ManifoldOptimizer):
         if self.process_group is False or not running:
             return values
         # NCCL takes only tensors on the device.
-        values = values.to(self.param_groups[0]["params"][0].device, copy=True)
+        device = self.param_groups[0]["params"][0].device
+        values = values.to(torch.float64 if device.type == "cpu" else torch.float32, copy=True).to(
+            device
+        )
         distributed.all_reduce(values, group=self.process_group)
-        return values.cpu() / distributed.get_world_size(self.process_group)
+        return values.cpu().double() / distributed.get_world_size(self.process_group)
 
 
 def _scalars(values: Any) -> Tensor:

@@ -1,27 +1,41 @@
 """What every optimizer of this package shares: its weights, its masks and its checkpoints."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from .._private import hooks_set_aside
+from .._settings import geometry
 from ..caution import Mask, parse_mask
-from ..kernels import Counts
 from ..manifolds.linalg import working_dtype
-from .constraints import Constraint, registry
+from ..weights import masters
+from ..weights.constrain import check_agreement
+from ..weights.records import Constraint, registry
+from ..weights.weight import Weight
 from .curvature import Curvatures
 from .migration import FRAMED, has_started, move_to_frame
-from .weight import WARM_START, Weight
+from .steps import WARM_START, Move
 
 Group = dict[str, Any]
 Closure = Callable[[], Any]
+Tally = tuple[list[Weight], Any]
+"""Some weights, and for each the voters that its mask kept and all its voters: (2, weights)."""
 
 _OWN_DTYPE = ("mu_product", "eta", "mu")  # scalars of NAdam and ASGD
 _A_FUNCTION = "function"  # stands for a callable mask in a state dict, which holds no objects
+_MANIFOLDS = "manifolds"  # the key, in a state dict, of the constrained parameters' manifolds
+
+
+class Ready(NamedTuple):
+    """A weight that is about to be stepped."""
+
+    group: Group
+    weight: Weight
+    mask: Mask
 
 
 class ManifoldOptimizer(torch.optim.Optimizer):
@@ -30,7 +44,9 @@ class ManifoldOptimizer(torch.optim.Optimizer):
     _keeps_constraints = True
     _weights: dict[Tensor, Weight]
     _registry_version = -1
-    _counts: tuple[Counts, ...] = ()
+    _tallies: Sequence[Tally] = ()
+    _kept_on_loading: tuple[str, ...] = ()
+    """Options that say how to compute a step, and so stay as they are when a state is loaded."""
     _sharing: tuple[Constraint, ...] = ()
     """The constraints whose manifolds have a parameter in this optimizer."""
     _outsiders: tuple[Weight, ...] = ()
@@ -46,8 +62,18 @@ class ManifoldOptimizer(torch.optim.Optimizer):
 
         Coordinates with a zero update or gradient are not counted. This waits for the device.
         """
-        kept, voters = (sum(float(counts[i]) for counts in self._counts) for i in (0, 1))
+        kept, voters = sum((counts for _, counts in self._counts()), np.zeros(2)).tolist()
         return kept / voters if voters else float("nan")
+
+    @property
+    def kept_shares(self) -> dict[Tensor, float]:
+        """`kept_share` for each parameter that the last step masked, keyed as `state` is."""
+        return {w.param: float(c[0] / c[1]) if c[1] else float("nan") for w, c in self._counts()}
+
+    def _counts(self) -> Iterator[tuple[Weight, np.ndarray]]:
+        for weights, counts in self._tallies:
+            on_host = np.array(counts.tolist()).reshape(2, -1)
+            yield from zip(weights, on_host.T, strict=True)
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
@@ -58,17 +84,21 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             self._parse_group(self.param_groups[-1])
             self._admit(len(self.param_groups) - 1)
         except Exception:
-            for param in self.param_groups.pop()["params"]:
+            for param in self._remove_last_group()["params"]:
                 self._weights.pop(param, None)
             raise
+
+    def _remove_last_group(self) -> Group:
+        return self.param_groups.pop()
 
     def _admit(self, index: int) -> None:
         """Find and check the manifolds of one group's parameters."""
         group = self.param_groups[index]
         self._find_weights(index)
-        for param in group["params"]:
-            self._weights[param].check()
-            self._weights[param].rehearse(self._mask(group, self._weights[param]))
+        with geometry():
+            for weight in map(self._weights.__getitem__, group["params"]):
+                weight.check()
+                _try_users_functions(weight, self._mask(group, weight))
         self._registry_version = -1  # the group may hold the curvature of other weights
         states = (self.state.get(param, {}) for param in group["params"])
         if self._under_a_metric(group) and not any(map(has_started, states)):
@@ -84,12 +114,21 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             group[FRAMED] = True
             if has_started(state := self.state.get(weight.param, {})):
                 layout = weight.layout(None)
-                move_to_frame(state, weight.manifold.at(layout.unwrap(weight.value(state))), layout)
+                move_to_frame(
+                    state,
+                    weight.manifold.at(layout.unwrap(masters.value_of(weight, state))),
+                    layout,
+                )
 
     def _parse_group(self, group: Group) -> None:
         """Check a group's options, and put them in their proper form."""
         # NumPy's scalars would keep a state dict from loading with weights_only=True.
         group.update({key: v.item() for key, v in group.items() if isinstance(v, np.generic)})
+        if "manifold" in group:
+            raise ValueError(
+                'A parameter group takes no "manifold". Put the weight on it first, with '
+                "manifold_caution.constrain(module, name, manifold)."
+            )
         mask = parse_mask(group["mask"])
         group["mask"] = "tangent" if mask == "auto" else mask
 
@@ -112,6 +151,9 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             else:
                 name = f"Parameter {position} of group {index}" if record is None else str(record)
                 name += "" if is_lazy(param) else f", of shape {tuple(param.shape)},"
+            for other in constrained.get(id(param), [])[1:]:
+                assert record is not None
+                check_agreement(name, record.manifold, record.view(param), other, param)
             self._weights[param] = Weight(param, name, record)
 
     def _mask(self, group: Group, weight: Weight) -> Mask:
@@ -120,7 +162,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         except ValueError as error:
             raise ValueError(f"{weight.name} cannot take this mask. {error}") from None
 
-    def _ready(self, need_grad: bool = True) -> list[tuple[Group, Weight, Mask]]:
+    def _ready(self, need_grad: bool = True) -> list[Ready]:
         """Return the weights to step. Any error comes now, before anything has changed."""
         ready = []
         for index, group in enumerate(self.param_groups):
@@ -131,9 +173,13 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             for param in group["params"]:
                 weight = self._weights[param]
                 weight.check()
-                trained = param.requires_grad or bool(weight.curvatures)  # a frozen one may follow
-                if param.grad is not None if need_grad else trained:
-                    ready.append((group, weight, self._mask(group, weight)))
+                # A frozen weight may still have to follow its curvature.
+                if (
+                    param.grad is not None
+                    if need_grad
+                    else param.requires_grad or weight.curvatures
+                ):
+                    ready.append(Ready(group, weight, self._mask(group, weight)))
         if self._registry_version != registry.version:
             self._sharing = tuple(
                 record
@@ -174,21 +220,12 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         """After a step, move the points to their manifolds as these now are."""
         if not curvatures.followers:
             return
-        values = {w: w.value(self.state.get(w.param, {})) for w in curvatures.followers}
+        values = {w: masters.value_of(w, self.state.get(w.param, {})) for w in curvatures.followers}
         followed = curvatures.follow(values.__getitem__)
         for (weight, value), moved in zip(values.items(), followed, strict=True):
-            weight.publish(value.copy_(moved), self.state.get(weight.param, {}), moved=True)
-
-    @staticmethod
-    @contextmanager
-    def _full_precision() -> Iterator[None]:
-        """Turn off autograd, and autocast, which would do the geometry in half precision."""
-        accelerator = torch.accelerator.current_accelerator()
-        with torch.no_grad(), ExitStack() as stack:
-            for device in ("cpu", *([accelerator.type] if accelerator else [])):
-                if torch.is_autocast_enabled(device):
-                    stack.enter_context(torch.autocast(device, enabled=False))
-            yield
+            masters.publish(
+                [weight], [value.copy_(moved)], [self.state.get(weight.param, {})], True
+            )
 
     @staticmethod
     def _evaluate(closure: Closure | None) -> Any:
@@ -203,14 +240,42 @@ class ManifoldOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Return torch's usual state dict. It loads with `weights_only=True`."""
-        packed = self._pack_state()
-        for group in packed["param_groups"]:
-            if callable(group.get("mask")):
-                group["mask"] = _A_FUNCTION
+        with hooks_set_aside(self, "state_dict") as (before, after):
+            for hook in before:
+                hook(self)
+            packed = self._pack_state()
+            for group in packed["param_groups"]:
+                if callable(group.get("mask")):
+                    group["mask"] = _A_FUNCTION
+            if manifolds := self._manifolds():
+                packed[_MANIFOLDS] = manifolds
+            for hook in after:
+                packed = packed if (changed := hook(self, packed)) is None else changed
         return packed
+
+    def _manifolds(self) -> dict[int, str]:
+        """Describe the manifold of each parameter that has one, by its place among all of them."""
+        records, found = registry.by_tensor(), {}
+        for index, param in enumerate(p for group in self.param_groups for p in group["params"]):
+            known = self._weights.get(param)
+            # Between a forward and a backward pass, FSDP lends the module another tensor.
+            record = known.constraint if known and known.constraint in registry.records else None
+            owner = records.get(id(param), [record])[0] or param
+            if (manifold := getattr(owner, "manifold", None)) is not None:
+                found[index] = repr(manifold)
+        return found
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state dict. Options that it lacks, as torch's or timm's do, keep their values."""
+        with hooks_set_aside(self, "load_state_dict") as (before, after):
+            state_dict = state_dict.copy()
+            for hook in before:
+                state_dict = state_dict if (changed := hook(self, state_dict)) is None else changed
+            self._load(state_dict)
+            for hook in after:
+                hook(self)
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
         saved_groups = state_dict["param_groups"]
         sizes = [[len(g["params"]) for g in groups] for groups in (saved_groups, self.param_groups)]
         if sizes[0] != sizes[1]:
@@ -218,6 +283,14 @@ class ManifoldOptimizer(torch.optim.Optimizer):
                 f"The state dict has groups of {sizes[0]} parameters, and the optimizer has "
                 f"{sizes[1]}. Build the optimizer with the groups that it was saved with."
             )
+        present, params = self._manifolds(), [p for g in self.param_groups for p in g["params"]]
+        for index, manifold in state_dict.get(_MANIFOLDS, {}).items():
+            if int(index) not in present:
+                raise ValueError(
+                    f"{self._weights[params[int(index)]].name} was on {manifold} when the state "
+                    "was saved, and is not constrained now. Call constrain() before loading. To go "
+                    f'on without the constraint, delete the state dict\'s key "{_MANIFOLDS}".'
+                )
         groups, states = [], {}
         for saved, current in zip(saved_groups, self.param_groups, strict=True):
             groups.append(self._merge_options(saved, current))
@@ -239,6 +312,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
 
     def _merge_options(self, saved: Group, current: Group) -> Group:
         group = {key: value for key, value in current.items() if key != FRAMED} | saved
+        group |= {key: current[key] for key in self._kept_on_loading}
         if group["mask"] == _A_FUNCTION:
             if not callable(current["mask"]):
                 raise ValueError(
@@ -260,3 +334,13 @@ class ManifoldOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_weights": self._weights}
+
+
+def _try_users_functions(weight: Weight, mask: Mask) -> None:
+    """Call any mask, projection or retraction of the user's now, so that none fails in a step."""
+    plugged = callable(mask) or weight.manifold.is_plugged
+    if plugged and not (is_lazy(weight.param) or weight.param.is_meta):
+        layout = weight.layout(mask)
+        values = [layout.stored(masters.value_of(weight, {}))]
+        move = Move(weight, layout, mask, [{}], values, values)
+        move.retracted(0 * move.direction(values), 0.0)

@@ -1,27 +1,26 @@
 """`Cautious`: the cautious step around any torch optimizer."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from geoopt.optim.mixin import OptimMixin
-from torch import Tensor
 from torch.optim import Optimizer
 
+from .._private import not_compiled, share_hooks, step_without_hooks
+from .._settings import geometry
 from ..caution import Mask, parse_mask
-from ..kernels import Counts, Fused, Rule, fused_step, plan
-from .base import Closure, Group, ManifoldOptimizer
-from .layout import is_sharded
-from .migration import SECOND_MOMENTS
-from .weight import Move, State, Weight
+from ..kernels import Fused, parse_fused
+from ..weights.layouts import is_sharded
+from .base import Closure, Group, ManifoldOptimizer, Ready
+from .combined import Combined
+from .lending import is_torch_rule, lent
+from .steps import chunks, run_steps, takes_flat_step
+from .trial import RowsTrial, Trial
 
 _DECOUPLED = (torch.optim.AdamW, torch.optim.Adafactor, torch.optim.Muon)
-_SHARED_HOOKS = [
-    f"_optimizer_{action}_{moment}_hooks"
-    for action in ("state_dict", "load_state_dict")
-    for moment in ("pre", "post")
-]
 
 
 def _onto_base(name: str) -> Any:
@@ -40,7 +39,8 @@ class Cautious(ManifoldOptimizer):
     coupled decay is part of the gradient.
 
     Args:
-        optimizer: The optimizer that proposes updates. Its groups and state are shared.
+        optimizer: The optimizer that proposes updates. Its groups and state are shared. A list
+            of them becomes one optimizer, with all their groups in order.
         mask: As for `CautiousManifold`, whose own mask wins. A group may have its own "mask".
         decoupled_weight_decay: Whether the optimizer shrinks weights (True) or adds their decay
             to the gradient (False). Needed only for one from outside torch that has a decay.
@@ -53,19 +53,24 @@ class Cautious(ManifoldOptimizer):
 
     def __init__(
         self,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         mask: Mask = "tangent",
         *,
         decoupled_weight_decay: bool | None = None,
         fused: Fused = None,
     ) -> None:
-        _check_wrappable(optimizer)
-        self.base, self.fused, self._weights = optimizer, fused, {}
+        members: Any = (
+            optimizer if isinstance(optimizer, list | tuple) and optimizer else [optimizer]
+        )
+        for member in members:
+            _check_wrappable(member)
+        self.fused, self._weights = parse_fused(fused), {}
+        self.base: Optimizer = members[0] if len(members) == 1 else Combined(members)
         self._decoupled, mask = decoupled_weight_decay, parse_mask(mask)
         before = [dict(group) for group in self.param_groups]
         try:
             for index, group in enumerate(self.param_groups):
-                if group.get("mask", mask) is self.defaults.get("mask", mask):
+                if group.get("mask", mask) is self._owner(group).defaults.get("mask", mask):
                     group["mask"] = mask  # unless the group chose one of its own
                 self._parse_group(group)
                 self._admit(index)
@@ -74,7 +79,8 @@ class Cautious(ManifoldOptimizer):
                 group.clear()
                 group.update(options)
             raise
-        self.defaults["mask"] = mask
+        for member in (self.base, *members):
+            member.defaults["mask"] = mask
         self.__setstate__({})
 
     def __getstate__(self) -> dict[str, Any]:
@@ -82,12 +88,25 @@ class Cautious(ManifoldOptimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.__dict__.update({name: getattr(self.base, name) for name in _SHARED_HOOKS})
+        share_hooks(self.base, self)
 
     def __repr__(self) -> str:
         return f"Cautious({self.base!r})"
 
+    @property
+    def _members(self) -> list[Optimizer]:
+        return self.base.members if isinstance(self.base, Combined) else [self.base]
+
+    def _owner(self, group: Group) -> Optimizer:
+        """Return the optimizer that has this group's parameters."""
+        found = (m for m in self._members for g in m.param_groups if g["params"] is group["params"])
+        return next(found, self._members[-1])
+
+    def _remove_last_group(self) -> Group:
+        return self._members[-1].param_groups.pop()
+
     def add_param_group(self, param_group: Group) -> None:
+        """Add a group. If there are several optimizers, it goes to the last."""
         self.base.add_param_group(param_group)
         self._admit_last_group()
 
@@ -100,6 +119,11 @@ class Cautious(ManifoldOptimizer):
     def _unpack_state(self, state_dict: dict[str, Any]) -> None:
         self.base.load_state_dict(state_dict)
 
+    def _merge_options(self, saved: Group, current: Group) -> Group:
+        # With the present parameters in it, the group's optimizer can be found.
+        merged = super()._merge_options(saved | {"params": current["params"]}, current)
+        return merged | {"params": saved["params"]}
+
     def _parse_group(self, group: Group) -> None:
         super()._parse_group(group)
         if group.get("differentiable"):
@@ -108,39 +132,49 @@ class Cautious(ManifoldOptimizer):
             self._decouples(group)
 
     def _admit(self, index: int) -> None:
-        couples_rows = isinstance(self.base, torch.optim.Muon | torch.optim.Adafactor)
-        if couples_rows and any(map(is_sharded, self.param_groups[index]["params"])):
+        group = self.param_groups[index]
+        owner = self._owner(group)
+        couples_rows = isinstance(owner, torch.optim.Muon | torch.optim.Adafactor)
+        if couples_rows and any(map(is_sharded, group["params"])):
             raise TypeError(
-                f"{type(self.base).__name__} does not work under FSDP2 inside Cautious: its "
+                f"{type(owner).__name__} does not work under FSDP2 inside Cautious: its "
                 "update mixes the shards. Use DistributedDataParallel, or an elementwise optimizer."
             )
         super()._admit(index)
 
     def _decouples(self, group: Group) -> bool:
-        if self._decoupled is not None:
+        # Among several optimizers, the flag is for those that cannot speak for themselves.
+        is_known = len(self._members) > 1 and is_torch_rule(type(self._owner(group)))
+        if self._decoupled is not None and not is_known:
             return self._decoupled
-        if "decoupled_weight_decay" in group or isinstance(self.base, _DECOUPLED):
+        owner = self._owner(group)
+        if "decoupled_weight_decay" in group or isinstance(owner, _DECOUPLED):
             return group.get("decoupled_weight_decay", True)
-        if any(_is_torch_rule(kind) for kind in type(self.base).__mro__):
+        if any(is_torch_rule(kind) for kind in type(owner).__mro__):
             return False
         raise ValueError(
-            f"{type(self.base).__name__} has a weight decay, and may apply it in either way. "
+            f"{type(owner).__name__} has a weight decay, and may apply it in either way. "
             "Pass decoupled_weight_decay=True if it shrinks the weights, as AdamW does, or "
             "False if it adds to the gradient, as SGD does."
         )
 
-    @torch._disable_dynamo
+    @not_compiled
     def step(self, closure: Closure | None = None) -> Any:
         """Take one step, after calling `closure` if there is one, and return its loss."""
         loss = self._evaluate(closure)
-        with self._full_precision():
+        with geometry():
             ready, curvatures = self._ready(), self._curvatures()
             curvatures.complete_gradients()
-            trials = [self._trial(*entry) for entry in ready]
+            trials = list(self._trials(ready))
             try:
-                with self._lent_to_base(trials):
-                    self.base.step()
-                found = [trial.finish(self.state, self.fused) for trial in trials]
+                with ExitStack() as stack:
+                    for member in self._members:
+                        own = {id(group) for group in member.param_groups}
+                        stack.enter_context(lent(member, [t for t in trials if id(t.group) in own]))
+                    step_without_hooks(self.base)
+                tallies = run_steps(
+                    (t.weights, t.layout, t.finish(self.state, self.fused)) for t in trials
+                )
             except BaseException:
                 for trial in trials:
                     trial.undo()
@@ -148,141 +182,32 @@ class Cautious(ManifoldOptimizer):
             for trial in trials:
                 trial.publish(self.state)
             self._follow(curvatures)
-            self._counts = tuple(counts for counts in found if counts is not None)
+        self._tallies = tallies
         return loss
 
-    def _trial(self, group: Group, weight: Weight, mask: Mask) -> "Trial":
-        state = self.state.get(weight.param, {})  # an entry would look like a started optimizer
-        value, grad = weight.value(state), weight.gradient()
-        decay = float(group.get("weight_decay") or 0)
-        if group.get("maximize"):
-            grad = -grad
-        if decay and not self._decouples(group):
-            grad, decay = grad.add(value, alpha=decay), 0.0
-        return Trial(weight, mask, state, value, grad, group.get("lr"), decay)
+    def _trials(self, ready: list[Ready]) -> Iterator[Trial]:
+        batches = defaultdict(list)
+        for entry in ready:
+            group, weight, mask = entry
+            by_rows = RowsTrial.suits(weight) and self._leaves_other_rows(group)
+            key = weight if by_rows else weight.likeness(mask, takes_flat_step(weight, mask))
+            batches[id(group), by_rows, key].append(entry)
+        for (_, by_rows, _), entries in batches.items():
+            group, _, mask = entries[0]
+            decay = float(group.get("weight_decay") or 0)
+            decays = (0.0, decay) if decay and not self._decouples(group) else (decay, 0.0)
+            weights = [entry.weight for entry in entries]
+            for part in chunks(weights, (weight.param.numel() for weight in weights)):
+                # An entry in the state would look like a started optimizer.
+                states = [self.state.get(weight.param, {}) for weight in part]
+                yield (RowsTrial if by_rows else Trial)(group, part, mask, states, *decays)
 
-    @contextmanager
-    def _lent_to_base(self, trials: list["Trial"]) -> Iterator[None]:
-        """Show the base optimizer the trials' tensors and gradients, and no decay of its own."""
-        keys = ("params", "weight_decay", "maximize")
-        options = [{key: g[key] for key in keys if key in g} for g in self.param_groups]
-        grads = [trial.weight.param.grad for trial in trials]
-        masters = {t.weight.param: t.value for t in trials if t.value.dtype != t.weight.param.dtype}
-        # Foreach Nesterov SGD overwrites the gradient, and an unknown optimizer may.
-        nesterov = any(group.get("nesterov") for group in self.param_groups)
-        overwrites = nesterov or not _is_torch_rule(type(self.base))
-        needs_size = isinstance(self.base, torch.optim.Adafactor)
-        needs_size |= not _is_torch_rule(type(self.base))
-        try:
-            self.base._keeps_constraints = True  # type: ignore[attr-defined]
-            for group, saved in zip(self.param_groups, options, strict=True):
-                group.update(
-                    {key: False if key == "maximize" else 0.0 for key in saved if key != "params"}
-                )
-                if masters:
-                    group["params"] = [masters.get(param, param) for param in saved["params"]]
-            for trial in trials:
-                fed = trial.tangent_gradient()
-                trial.show_stand_in(needs_size)
-                if isinstance(self.base, torch.optim.SparseAdam):
-                    fed = fed.to_sparse(1)
-                stepped = masters.get(trial.weight.param, trial.weight.param)
-                stepped.grad = fed.clone() if overwrites else fed
-            _rekey(self.state, masters)
-            yield
-        finally:
-            del self.base._keeps_constraints  # type: ignore[attr-defined]
-            _rekey(self.state, {master: param for param, master in masters.items()}, widen=False)
-            for group, saved in zip(self.param_groups, options, strict=True):
-                group.update(saved)
-            for trial, grad in zip(trials, grads, strict=True):
-                trial.value.grad, trial.weight.param.grad = None, grad
-
-
-class Trial:
-    """One weight while the base optimizer steps it: the update is what that takes off `value`."""
-
-    def __init__(
-        self,
-        weight: Weight,
-        mask: Mask,
-        state: State,
-        value: Tensor,
-        grad: Tensor,
-        lr: Any,
-        decay: float,
-    ) -> None:
-        self.weight, self.mask, self.state, self.value, self.grad = weight, mask, state, value, grad
-        self.before = self._shown = value.clone()
-        self.moves = isinstance(lr, Tensor) or lr != 0
-        self.decay = decay and decay * float(lr)
-        self._move: Move | None = None
-
-    @property
-    def move(self) -> Move:
-        if self._move is None:
-            self._move = Move(self.weight, self.mask, self.state, self.before, self.grad)
-        return self._move
-
-    def tangent_gradient(self) -> Tensor:
-        if self.weight.is_flat:
-            return self.grad
-        fed = self.move.tangent_gradient()
-        # Fused optimizers read a gradient in the parameter's memory order.
-        same = fed.stride() == self.value.stride()
-        return fed if same else torch.empty_like(self.value).copy_(fed)
-
-    def show_stand_in(self, needs_size: bool) -> None:
-        """Under a metric, let the base optimizer step zeros, in whose rounding no update is lost.
-
-        A rule that may scale its step by the weight's size is shown the frame's own scale.
-        """
-        if self.weight.under_a_metric:
-            if needs_size:
-                self._shown = self.move.layout.wrap(self.move.space.magnitudes)
-            else:
-                self._shown = torch.zeros_like(self.value)
-            self.value.copy_(self._shown)
-
-    def finish(self, states: dict[Tensor, State], fused: Fused) -> Counts | None:
-        """Replace the base optimizer's step by the cautious one, and return the mask's counts."""
-        if not self.moves:
-            self.undo()  # Rprop, for one, takes its step from its state
-            return None
-        described = self.weight.plan(self.mask, 1.0, self.decay)
-        if described is not None:
-            tensors = [self.before, self.grad, self.value, self.value]
-            counts = fused_step(tensors, Rule(plan.STEPPED), described, fused)
-            if counts is not None:
-                return None if self.mask is None else counts
-        state = states.get(self.weight.param, {})
-        second_moment = next((state[key] for key in SECOND_MOMENTS if key in state), None)
-        direction = self.move.direction(self._shown - self.value, second_moment)
-        self.value.copy_(self.move.arrival(-direction, self.decay))
-        return self.move.step.counts
-
-    def undo(self) -> None:
-        self.value.copy_(self.before)
-
-    def publish(self, states: dict[Tensor, State]) -> None:
-        extras = {} if self._move is None else self._move.warm_starts
-        self.weight.publish(self.value, extras, self.moves)
-        if extras:
-            states[self.weight.param].update(extras)
-
-
-def _rekey(states: dict[Tensor, State], new_keys: dict[Tensor, Tensor], widen: bool = True) -> None:
-    for old, new in new_keys.items():
-        if old in states:
-            state = states[new] = states.pop(old)
-            # Adagrad makes its state when it is built, in the parameter's precision.
-            for key, value in state.items() if widen else ():
-                if isinstance(value, Tensor) and value.dtype == old.dtype:
-                    state[key] = value.to(new.dtype)
-
-
-def _is_torch_rule(kind: type) -> bool:
-    return kind is not Optimizer and kind.__module__.startswith("torch.optim")
+    def _leaves_other_rows(self, group: Group) -> bool:
+        """Whether a row with no gradient stays as it is, state and all."""
+        kind = type(self._owner(group))
+        is_plain_sgd = kind is torch.optim.SGD and not (group["momentum"] or group.get("fused"))
+        is_sparse = is_plain_sgd or kind in (torch.optim.SparseAdam, torch.optim.Adagrad)
+        return is_sparse and not group.get("weight_decay")
 
 
 def _check_wrappable(optimizer: Any) -> None:

@@ -1,7 +1,8 @@
 """Get more than a gradient from an ordinary closure: a Hessian product, or its loss alone."""
 
+import inspect
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -10,8 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.modules.module import _global_forward_pre_hooks
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
+
+from .._private import global_forward_pre_hooks, own_buffers
+from .._settings import Shared
 
 _GRAD: Any = Tensor.grad
 
@@ -20,6 +24,7 @@ def _is_backward(function: Callable) -> bool:
     return function is Tensor.backward or function is torch.autograd.backward
 
 
+@Shared
 @contextmanager
 def twice_differentiable() -> Iterator[None]:
     """Choose the implementations that have second derivatives."""
@@ -32,15 +37,82 @@ def twice_differentiable() -> Iterator[None]:
         yield
 
 
+_WATCHING: ContextVar["Buffers"] = ContextVar("buffers")
+
+
+def _note_module(module: nn.Module, _: Any) -> None:
+    if not torch.compiler.is_compiling() and (buffers := _WATCHING.get(None)) is not None:
+        buffers.add(module)
+
+
+@Shared
+@contextmanager
+def _modules_noted() -> Iterator[None]:
+    # A registered hook gets a new key each time, for which a compiled model would compile again.
+    global_forward_pre_hooks()[-1] = _note_module
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global")
+            yield
+    finally:
+        global_forward_pre_hooks().pop(-1, None)
+
+
+class Buffers:
+    """Copies of some modules' buffers, such as running statistics, that can be put back."""
+
+    def __init__(self, modules: Iterable[nn.Module] = ()) -> None:
+        self.saved: dict[nn.Module, dict[str, tuple[Tensor, Tensor]]] = {}
+        for module in modules:
+            self.add(module)
+
+    def add(self, module: nn.Module) -> None:
+        for inner in () if module in self.saved else module.modules():
+            if inner not in self.saved:
+                present = own_buffers(inner).items()
+                self.saved[inner] = {
+                    k: (b, b.clone()) for k, b in present if b is not None and not is_lazy(b)
+                }
+
+    def restore(self) -> None:
+        for module, buffers in self.saved.items():
+            for name, (buffer, value) in buffers.items():
+                own_buffers(module)[name] = buffer
+                if buffer.layout == torch.strided and not torch.equal(buffer, value):
+                    buffer.data.copy_(value)
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Add each module that this thread runs meanwhile, before it runs."""
+        token = _WATCHING.set(self)
+        try:
+            with _modules_noted:
+                yield
+        finally:
+            _WATCHING.reset(token)
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Undo what the modules that run meanwhile do to their buffers."""
+        try:
+            with self.watched():
+                yield
+        finally:
+            self.restore()
+
+
 class HessianProduct(TorchFunctionMode):
     """Catch each loss as it calls `backward`, and add up its gradient and Hessian product.
 
     The real backward pass still runs afterwards, so `.grad` and its hooks see nothing unusual.
     """
 
-    def __init__(self, params: Sequence[Tensor], vectors: Sequence[Tensor]) -> None:
+    def __init__(
+        self, params: Sequence[Tensor], vectors: Sequence[Tensor], buffers: Buffers
+    ) -> None:
         super().__init__()
         self._params, self._vectors, self.calls = params, vectors, 0
+        self._buffers_seen = buffers
         self.reached = [False] * len(params)
         """Whether each parameter was in the graph of any loss."""
         self.gradients = [torch.zeros_like(v) for v in vectors]
@@ -53,7 +125,8 @@ class HessianProduct(TorchFunctionMode):
         if _is_backward(func):
             self.calls += 1
             try:
-                with buffers_restored():  # checkpointed layers run again
+                # Checkpointed layers run again, and on a device they do so in another thread.
+                with Buffers(self._buffers_seen.saved).restored():
                     self._differentiate(args[0], kwargs.get("gradient", kwargs.get("grad_tensors")))
             except torch.OutOfMemoryError:
                 raise
@@ -62,6 +135,11 @@ class HessianProduct(TorchFunctionMode):
                     f"Atlas's probe could not differentiate the loss twice: {error}\nReplace that "
                     "operation, or pass probe_every=None to do without the probe and the radius."
                 ) from error
+        elif func is Tensor.mul and _is_called_by_a_scaler():
+            raise RuntimeError(
+                "The closure scales its loss with a GradScaler, which would scale Atlas's trust "
+                "radius too. Use bfloat16 autocast, which needs no scaler."
+            )
         return func(*args, **kwargs)
 
     def _differentiate(self, loss: Any, weights: Any) -> None:
@@ -97,6 +175,15 @@ class HessianProduct(TorchFunctionMode):
                     total += part.detach()
 
 
+def _is_called_by_a_scaler() -> bool:
+    frame = inspect.currentframe()
+    for _ in range(4):  # this function, the mode, any other mode, and the caller
+        if frame is not None and frame.f_globals.get("__name__") == torch.amp.GradScaler.__module__:
+            return True
+        frame = frame and frame.f_back
+    return False
+
+
 def _refuse_marked(nodes: list[Any]) -> None:
     """Raise an error if a graph holds a node that autograd would skip in silence."""
     seen = set()
@@ -107,38 +194,6 @@ def _refuse_marked(nodes: list[Any]) -> None:
                 raise RuntimeError("a function in it is marked once_differentiable.")
             seen.add(node)
             nodes += [following for following, _ in node.next_functions]
-
-
-_SAVED: ContextVar[dict[nn.Module, dict[str, tuple[Tensor, Tensor]]]] = ContextVar("buffers")
-
-
-def _save_buffers(module: nn.Module, _: Any) -> None:
-    if torch.compiler.is_compiling() or (saved := _SAVED.get(None)) is None or module in saved:
-        return
-    for inner in module.modules():
-        if inner not in saved:
-            saved[inner] = {k: (b, b.clone()) for k, b in inner._buffers.items() if b is not None}
-
-
-@contextmanager
-def buffers_restored() -> Iterator[None]:
-    """Undo what the modules that run meanwhile do to their buffers."""
-    token = _SAVED.set({})
-    # A registered hook gets a new key each time, for which a compiled model would compile again.
-    _global_forward_pre_hooks[-1] = _save_buffers
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global")
-            yield
-    finally:
-        _global_forward_pre_hooks.pop(-1, None)
-        saved = _SAVED.get()
-        _SAVED.reset(token)
-        for module, buffers in saved.items():
-            for name, (buffer, value) in buffers.items():
-                module._buffers[name] = buffer
-                if buffer.layout == torch.strided and not torch.equal(buffer, value):
-                    buffer.data.copy_(value)
 
 
 # Inside a compiled function no hook sees the modules, so `LossOnly` guards the commonest buffers.
@@ -167,9 +222,19 @@ class LossOnly(TorchFunctionMode):
             kwargs = {
                 key: _spare(v) if key.startswith("running_") else v for key, v in kwargs.items()
             }
-        elif func is Tensor.add_ and args[0].dtype == torch.int64 and not args[0].ndim:
-            return args[0] + args[1]  # BatchNorm's count of batches
+        elif func is Tensor.add_ and torch.compiler.is_compiling() and _counts_a_batch(*args):
+            return args[0] + args[1]
         return func(*args, **kwargs)
+
+
+def _counts_a_batch(counter: Tensor, increment: Any = None) -> bool:
+    """Whether an addition in place is the one by which BatchNorm counts its batches."""
+    return (
+        counter.dtype == torch.int64
+        and not counter.ndim
+        and type(increment) is int
+        and increment == 1
+    )
 
 
 def _spare(tensor: Tensor | None) -> Tensor | None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from .weight import Weight
+from ..weights.weight import Weight
 
 
 class Curvatures:

@@ -1,17 +1,53 @@
 """The loop of the optimizers whose update rule a fused kernel can run."""
 
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from .._arguments import require
+from .._private import foreach, not_compiled
+from .._settings import geometry
 from ..caution import Mask
-from ..kernels import Counts, Rule, fused_step, plan
-from ..manifolds.linalg import from_real_view, real_view
-from .base import Closure, Group, ManifoldOptimizer
-from .invariance import invariant_step
-from .weight import Move, State, Weight
+from ..kernels import Rule, parse_fused
+from ..manifolds.linalg import from_real_view
+from ..weights import masters
+from ..weights.layouts import Layout
+from ..weights.weight import Weight
+from .base import Closure, Group, ManifoldOptimizer, Ready, Tally
+from .invariance import invariant_layout, invariant_step
+from .plans import step_in_kernels
+from .steps import (
+    Move,
+    State,
+    Step,
+    Tensors,
+    chunks,
+    flat_step,
+    real_views,
+    run_steps,
+    takes_flat_step,
+)
+
+
+class Batch(NamedTuple):
+    """Weights that have one group, one geometry and one count of steps."""
+
+    group: Group
+    mask: Mask
+    weights: list[Weight]
+    states: list[State]
+    rule: Rule
+    step: float
+    decay: float
+    is_tested: bool
+    """Whether they get AdamP's test."""
+
+    def part(self, indices: list[int]) -> "Batch":
+        return self._replace(
+            weights=[self.weights[k] for k in indices], states=[self.states[k] for k in indices]
+        )
 
 
 class FusedOptimizer(ManifoldOptimizer):
@@ -20,9 +56,14 @@ class FusedOptimizer(ManifoldOptimizer):
     _buffer_names: tuple[str, ...]
     _finds_invariance = False
     """Whether plain weights get AdamP's test."""
+    _kept_on_loading = ("fused",)
 
-    def _advance(self, group: Group, state: State) -> tuple[Rule, float, float]:
-        """Count a step, and return its rule, its length and its share of decay."""
+    def _count(self, states: list[State]) -> list[int]:
+        """Count a step for each weight, and return the counts, if the rule depends on them."""
+        return [0] * len(states)
+
+    def _rule(self, group: Group, count: int) -> tuple[Rule, float, float]:
+        """Return a step's rule, its length and its share of decay."""
         raise NotImplementedError
 
     def _parse_group(self, group: Group) -> None:
@@ -30,94 +71,142 @@ class FusedOptimizer(ManifoldOptimizer):
         if caution is not None:
             group["mask"] = (group["mask"] or "tangent") if caution else None
         super()._parse_group(group)
+        group["fused"] = parse_fused(group["fused"])
         for name in ("lr", "eps", "weight_decay", "delta", "wd_ratio"):
             value = group.get(name, 0)
             require(0 <= value < float("inf"), name, value, "zero or positive")
 
-    @torch._disable_dynamo
+    @not_compiled
     def step(self, closure: Closure | None = None) -> Any:
         """Take one step, after calling `closure` if there is one, and return its loss."""
         loss = self._evaluate(closure)
-        with self._full_precision():
+        with geometry():
             ready, curvatures = self._ready(), self._curvatures()
-            if curvatures.trained:
+            rounds = [ready]
+            if curvatures.trained:  # which are stepped after their points
                 curvatures.complete_gradients()
-                ready.sort(key=lambda entry: entry[1].param in curvatures)  # after their points
-            found = [self._step_weight(*entry) for entry in ready]
+                rounds = [
+                    [e for e in ready if (e.weight.param in curvatures) == late] for late in (0, 1)
+                ]
+            tallies: list[Tally] = []
+            for entries in rounds:
+                left = [part for b in self._batches(entries) for part in self._fuse(b, tallies)]
+                tallies += run_steps(map(self._plain_step, left))
             self._follow(curvatures)
-        self._counts = tuple(counts for counts in found if counts is not None)
+        self._tallies = tallies
         return loss
 
-    def _step_weight(self, group: Group, weight: Weight, mask: Mask) -> Counts | None:
-        state = self.state[weight.param]
-        value, grad = weight.value(state), weight.gradient()
-        if group.get("maximize"):
-            grad = -grad
-        names = self._buffer_names + ("max_exp_avg_sq",) * bool(group.get("amsgrad"))
-        for name in names:
-            if name not in state:
-                state[name] = torch.zeros_like(value)
-            elif state[name].dtype != value.dtype:
-                state[name] = state[name].to(value)  # the model was cast between two steps
-        buffers = [state[name] for name in names]
-        rule, step, decay = self._advance(group, state)
-        tested = self._finds_invariance and weight.is_flat and value.ndim > 1 and value.numel() > 0
-        counts = None
-        described = _describe(group, weight, mask, step, decay, tested)
-        if described is not None and step and len(buffers) <= 2:
-            tensors = [value, grad, buffers[0], buffers[-1]]
-            counts = fused_step(tensors, rule, described, group["fused"])
-        if counts is None and tested:
-            update = propose(rule, grad, *buffers)
-            if step:
-                counts = invariant_step(weight, mask, (value, grad, update), step, decay, group)
-        elif counts is None:
-            move = Move(weight, mask, state, value, grad)
-            update = propose(rule, grad if weight.is_flat else move.tangent_gradient(), *buffers)
-            if step:
-                direction = move.direction(update, buffers[-1] if len(buffers) > 1 else None)
-                value.copy_(move.arrival(direction * -step, decay))
-            state.update(move.warm_starts)
-            counts = move.step.counts
-        weight.publish(value, state, moved=bool(step))
-        return None if mask is None else counts
+    def _batches(self, entries: list[Ready]) -> Iterator[Batch]:
+        states = [self.state[entry.weight.param] for entry in entries]
+        found = defaultdict(list)
+        for (group, weight, mask), state, count in zip(
+            entries, states, self._count(states), strict=True
+        ):
+            param = weight.param
+            tested = (
+                self._finds_invariance and weight.is_flat and param.ndim > 1 and param.numel() > 0
+            )
+            any_shape = not tested and takes_flat_step(weight, mask)
+            key = id(group), count, tested, weight.likeness(mask, any_shape)
+            found[key].append((group, weight, mask, state))
+        for (_, count, tested, _), members in found.items():
+            groups, weights, chosen, states = map(list, zip(*members, strict=True))
+            yield Batch(
+                groups[0], chosen[0], weights, states, *self._rule(groups[0], count), tested
+            )
 
+    def _tensors(self, batch: Batch) -> list[Tensors]:
+        """Return the values, the gradients and each kind of buffer."""
+        values = masters.values_of(batch.weights, batch.states)
+        grads = [weight.gradient() for weight in batch.weights]
+        columns: list[Tensors] = [
+            values,
+            foreach.neg(grads) if batch.group.get("maximize") else grads,
+        ]
+        for name in self._buffer_names + ("max_exp_avg_sq",) * bool(batch.group.get("amsgrad")):
+            for state, value in zip(batch.states, values, strict=True):
+                if name not in state:
+                    state[name] = torch.zeros_like(value)
+                elif state[name].dtype is not value.dtype:
+                    state[name] = state[name].to(value)  # the model was cast between two steps
+            columns.append([state[name] for state in batch.states])
+        return columns
 
-def _describe(
-    group: Group, weight: Weight, mask: Mask, step: float, decay: float, tested: bool
-) -> plan.Plan | None:
-    described = weight.plan(mask, step, decay)
-    if described is None or not tested:
-        return described
-    if mask == "householder":
-        return None
-    keep = group["keep_norm"]
-    return described._replace(
-        geometry=plan.INVARIANT,
-        length=weight.param.shape[1:].numel(),
-        norm=plan.KEEP if keep else plan.DRIFT,
-        eps=float(group["eps"]),
-        delta=float(group["delta"]),
-        invariant_decay=0.0 if keep else decay * group["wd_ratio"],
-    )
+    def _fuse(self, batch: Batch, tallies: list[Tally]) -> Iterator[Batch]:
+        """Step what the kernels can, and yield the rest in chunks."""
+        group, first, left = batch.group, batch.weights[0], []
+        tested = group if batch.is_tested else None
+        fusable = batch.step and not group.get("amsgrad") and first.backend(group["fused"])
+        # A half-precision weight's gradient is widened, which takes memory.
+        at_once = fusable and not masters.has_master(first) and not group.get("maximize")
+        sizes = (0 if at_once else weight.param.numel() for weight in batch.weights)
+        for part in map(batch.part, chunks(range(len(batch.weights)), sizes)):
+            if not fusable:
+                yield part
+                continue
+            values, grads, *buffers = self._tensors(part)
+            rows = list(zip(values, grads, buffers[0], buffers[-1], strict=True))
+            done, counts = step_in_kernels(
+                first, batch.mask, rows, *batch[4:7], group["fused"], tested
+            )
+            if done:
+                stepped = part.part(done)
+                masters.publish(stepped.weights, [values[k] for k in done], stepped.states, True)
+                tallies += [(stepped.weights, counts)] * (batch.mask is not None)
+            left = sorted(set(range(len(rows))).difference(done))
+            yield from map(part.part, chunks(left, (values[k].numel() for k in left)))
+
+    def _plain_step(self, batch: Batch) -> tuple[list[Weight], Layout, Step]:
+        first = batch.weights[0]
+        layout = (
+            invariant_layout(first, batch.mask) if batch.is_tested else first.layout(batch.mask)
+        )
+        return batch.weights, layout, self._take(batch, layout)
+
+    def _take(self, batch: Batch, layout: Layout) -> Step:
+        group, mask, weights, states, rule, step, decay, is_tested = batch
+        columns = self._tensors(batch)
+        values, grads, *buffers = ([layout.stored(t) for t in column] for column in columns)
+        counts, first = None, weights[0]
+        if is_tested or takes_flat_step(first, mask):
+            updates = propose(rule, grads, *buffers)
+            if step and is_tested:
+                counts = yield from invariant_step(
+                    layout, mask, values, updates, grads, step, decay, group
+                )
+            elif step:
+                counts = yield from flat_step(values, updates, grads, mask, step, decay)
+        else:
+            move = Move(first, layout, mask, states, values, grads)
+            updates = propose(rule, grads if first.is_flat else move.tangent_gradients(), *buffers)
+            if step:
+                direction = move.direction(updates, buffers[-1] if len(buffers) > 1 else None)
+                counts = yield from move.take(values, direction, step, decay)
+            for state, kept in zip(states, move.warm_starts(), strict=True):
+                state.update(kept)
+        masters.publish(weights, list(columns[0]), states, moved=bool(step))
+        return counts
 
 
 def propose(
-    rule: Rule,
-    grad: Tensor,
-    first: Tensor,
-    second: Tensor | None = None,
-    peak: Tensor | None = None,
-) -> Tensor:
-    """Feed `grad` to the buffers and return the update. `peak` is AMSGrad's running maximum."""
-    first.mul_(rule.beta1).add_(grad, alpha=rule.gain)
-    update = (first * rule.carry).add_(grad, alpha=rule.direct) if rule.direct else first
-    if second is None:
-        return update
+    rule: Rule, grads: Tensors, firsts: Tensors, seconds: Tensors = (), peaks: Tensors = ()
+) -> Tensors:
+    """Feed `grads` to the buffers and return the updates. `peaks` are AMSGrad's running maxima."""
+    foreach.mul_(firsts, rule.beta1)
+    foreach.add_(firsts, grads, alpha=rule.gain)
+    updates = firsts
+    if rule.direct:
+        updates = foreach.mul(firsts, rule.carry)
+        foreach.add_(updates, grads, alpha=rule.direct)
+    if not seconds:
+        return updates
     # As in torch, real and imaginary parts have second moments of their own.
-    g, square = real_view(grad), real_view(second)
-    square.mul_(rule.beta2).addcmul_(g, g, value=1 - rule.beta2)
-    if peak is not None:
-        square = real_view(peak).copy_(torch.maximum(real_view(peak), square))
-    ratio = real_view(update) / square.sqrt().mul_(rule.scale).add_(rule.eps)
-    return from_real_view(ratio, grad)
+    real_grads, squares = real_views(grads), real_views(seconds)
+    foreach.mul_(squares, rule.beta2)
+    foreach.addcmul_(squares, real_grads, real_grads, value=1 - rule.beta2)
+    if peaks:
+        foreach.maximum_(real_views(peaks), squares)
+    roots = foreach.sqrt(real_views(peaks) if peaks else squares)
+    foreach.mul_(roots, rule.scale)
+    foreach.add_(roots, rule.eps)
+    return list(map(from_real_view, foreach.div(real_views(updates), roots), grads))

@@ -1,101 +1,89 @@
-"""AdamP's geometry: a plain weight is on spheres for as long as its gradient is tangent to them."""
+"""AdamP's geometry: a plain weight is on spheres for as long as its gradient is tangent to them.
+
+Each row is a sphere if every row is nearly orthogonal to its gradient. Failing that, the whole
+matrix is tried as one sphere. Failing that too, the space is flat. The verdict stays on the device,
+so that a step never waits for it.
+"""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from ..caution import CautiousStep, Mask
-from ..manifolds import Euclidean, Manifold, Sphere
-from ..manifolds.linalg import dot, nonzero
-from ..manifolds.space import EmbeddedSpace
-from .layout import layout_of
-from .weight import Weight
+from .._private import foreach
+from ..caution import CautiousStep, Mask, masks
+from ..manifolds import Euclidean, Sphere
+from ..manifolds.linalg import dot, nonzero, real_view
+from ..weights.layouts import Layout, layout_by_rows, whole_layout
+from ..weights.views import as_matrix
+from ..weights.weight import Weight
+from .steps import Stack, Step, Tensors
+
+_NEED_AXES = ("householder", "vector")
 
 
-class ScaleInvariance(Manifold):
-    """The spheres along which the cost seems not to depend on a matrix's scale.
-
-    Each row is a sphere if every row is nearly orthogonal to its gradient. Failing that, the whole
-    matrix is tried as one sphere. Failing that too, the space is flat. The verdict stays on the
-    device, so that a step never waits for it.
-
-    Args:
-        x: The matrix, or this process's rows of it.
-        grad: Its gradient.
-        size: The number of entries in the whole matrix.
-        delta: "Nearly orthogonal" is a cosine below delta / √n, for n coordinates.
-        eps: What is added to norms.
-        pool: Sums a tensor over the processes that hold the other rows.
-    """
-
-    ndim = 2
-
-    _space = EmbeddedSpace
-
-    def __init__(
-        self,
-        x: Tensor,
-        grad: Tensor,
-        size: int,
-        delta: float,
-        eps: float,
-        pool: Callable[[Tensor], Tensor] | None,
-    ) -> None:
-        super().__init__()
-        self._pool = pool or (lambda sums: sums)
-
-        def orthogonal(xx: Tensor, xg: Tensor, gg: Tensor, n: int) -> Tensor:
-            cosine = xg.abs() / (xx.sqrt().clamp_min(eps) * gg.sqrt().clamp_min(eps))
-            return cosine < delta / math.sqrt(n)
-
-        rows = [dot(x, x, 1), dot(x, grad, 1), dot(grad, grad, 1)]
-        failures = (~orthogonal(rows[0], rows[1], rows[2], x.shape[1])).to(rows[0].dtype)
-        xx, xg, gg, failed = self._pool(torch.cat([*rows, failures], 1).sum(0))
-        self.by_rows = failed == 0
-        self.found = self.by_rows | orthogonal(xx, xg, gg, size)
-        self._square = torch.where(self.by_rows, rows[0], xx)
-        self._inverse = torch.where(self.found, nonzero((self._square.sqrt() + eps) ** 2) ** -1, 0)
-
-    def _dot(self, a: Tensor, b: Tensor) -> Tensor:
-        rows = dot(a, b, 1)
-        return torch.where(self.by_rows, rows, self._pool(rows.sum()))
-
-    def projx(self, x: Tensor) -> Tensor:
-        """Give each sphere the norm that it had when it was found."""
-        square = nonzero(self._dot(x, x))
-        return x * torch.where(self.found, self._square.sqrt() * square.sqrt() / square, 1)
-
-    def proju(self, x: Tensor, u: Tensor) -> Tensor:
-        along = torch.where(self.found, self._dot(x, u) * self._inverse, 0)
-        return torch.addcmul(u, x, along, value=-1)
-
-    def settled(self) -> Manifold:
-        """Return the verdict as an ordinary manifold. This waits for the device."""
-        return Sphere(None, 1 if self.by_rows else 2) if self.found else Euclidean()
+def invariant_layout(weight: Weight, mask: Mask) -> Layout:
+    view = as_matrix(weight.param.shape)
+    if mask in _NEED_AXES or callable(mask):
+        return whole_layout(weight.param, view)
+    return layout_by_rows(weight.param, view, 1)
 
 
 def invariant_step(
-    weight: Weight,
+    layout: Layout,
     mask: Mask,
-    tensors: tuple[Tensor, Tensor, Tensor],
+    values: Tensors,
+    updates: Tensors,
+    grads: Tensors,
     step: float,
     decay: float,
     options: dict,
-) -> Tensor | None:
-    """Step the value in `tensors` = (value, gradient, update), and return the mask's counts."""
-    needs_axes = mask in ("householder", "vector")
-    layout = layout_of(weight.param, True, rows_apart=not (needs_axes or callable(mask)))
-    x, grad, update = map(layout.unwrap, tensors)
-    size = weight.param.numel()
-    spheres = ScaleInvariance(x, grad, size, options["delta"], options["eps"], layout.pool)
-    manifold = spheres.settled() if needs_axes else spheres
-    cautious = CautiousStep(manifold.at(x), mask, pool=layout.pool)
-    moved = x.add(cautious.direction(update, grad), alpha=-step)
+) -> Step:
+    """Step a stack of matrices in place. A sum over a whole matrix is yielded to be completed."""
+    stack, eps = Stack(layout, len(values)), options["eps"]
+    x, u, g = map(stack.see, (values, updates, grads))
+
+    def is_orthogonal(xx: Tensor, xg: Tensor, gg: Tensor, n: int) -> Tensor:
+        cosine = xg.abs() / (xx.sqrt().clamp_min(eps) * gg.sqrt().clamp_min(eps))
+        return cosine < options["delta"] / math.sqrt(n)
+
+    def over_rows(terms: Tensor) -> Tensor:
+        return terms.sum(-2, keepdim=True)
+
+    rows = torch.stack([dot(x, x, 1), dot(x, g, 1), dot(g, g, 1), dot(x, u, 1)])
+    failures = ~is_orthogonal(rows[0], rows[1], rows[2], x.shape[-1])
+    whole = yield over_rows(torch.cat([rows, failures[None].to(rows.dtype)]))
+    by_rows = whole[4] == 0
+    found = by_rows | is_orthogonal(whole[0], whole[1], whole[2], layout.param.numel())
+    xx, xg, _, xu = torch.where(by_rows, rows, whole[:4])
+    inverse = nonzero((xx.sqrt() + eps) ** 2) ** -1
+
+    def tangent(v: Tensor, xv: Tensor) -> Tensor:
+        return torch.addcmul(v, x, torch.where(found, xv * inverse, 0), value=-1)
+
+    if mask in _NEED_AXES:  # which the verdict chooses, so this waits for the device
+        manifold = Sphere(None, 1 if by_rows else 2) if found else Euclidean()
+        cautious = CautiousStep(manifold.at(x), mask)
+        direction, counts = cautious.direction(u, g), cautious.counts
+    elif mask is None:
+        direction, counts = tangent(u, xu), None
+    else:
+        direction = tangent(u, xu)
+        a, b = (u, g) if mask == "ambient" else (direction, tangent(g, xg))
+        vote = masks.by_choice(mask, real_view(a), real_view(b), int(stack.is_stacked))
+        direction = masks.weighted(direction, vote.keep)
+        along = dot(x, direction, 1)
+        sums = yield torch.cat([vote.counts.reshape(2, *found.shape), over_rows(along)[None]])
+        counts = sums[:2]
+        direction = tangent(direction, torch.where(by_rows, along, sums[2])) * masks.alpha(counts)
+    moved = x.add(direction, alpha=-step)
     if decay:
-        ratio = 0.0 if options["keep_norm"] else options["wd_ratio"]
-        found = spheres.found.to(x.real.dtype)
-        moved.addcmul_(x, found * ratio + (1 - found), value=-decay)
-    tensors[0].copy_(layout.wrap(spheres.projx(moved) if options["keep_norm"] else moved))
-    return cautious.counts
+        ratio, share = 0.0 if options["keep_norm"] else options["wd_ratio"], found.to(xx.dtype)
+        moved.addcmul_(x, share * ratio + (1 - share), value=-decay)
+    if options["keep_norm"]:
+        squares = dot(moved, moved, 1)
+        squares = nonzero(torch.where(by_rows, squares, (yield over_rows(squares))))
+        # Written so that a square that overflows gives NaN, and not zero.
+        moved *= torch.where(found, xx.sqrt() * squares.sqrt() / squares, 1)
+    foreach.copy_(values, stack.store(moved))
+    return counts

@@ -4,8 +4,10 @@ from torch import Tensor
 
 from ..atlas import cascade
 from ..caution import CautiousStep, Mask
+from ..weights import masters
+from ..weights.weight import Weight
 from .base import Group
-from .weight import Move, State, Weight
+from .steps import Move, State
 
 
 class Member:
@@ -17,13 +19,13 @@ class Member:
         self.group, self.weight, self._states = group, weight, states
         self._state, self.layout = states.get(weight.param, {}), weight.layout(mask)
         self._original = weight.param.detach().clone()
-        value = weight.value(self._state)
+        value = masters.value_of(weight, self._state)
         self.before = self._original if value.dtype == self._original.dtype else value
         self._shown: Tensor | None = None
         self._fresh = {} if "exp_avg" in self._state else cascade.first_moments(self.before)
         if group["lookahead"] and "slow" not in self._state:
             self._fresh["slow"] = self.before.clone()
-        self.move = Move(weight, mask, self._state, self.before, self.before)
+        self.move = Move(weight, self.layout, mask, [self._state], [self.before], [self.before])
 
     @property
     def step(self) -> CautiousStep:
@@ -46,14 +48,14 @@ class Member:
     def show(self, value: Tensor | None) -> None:
         """Put a value in the parameter, or with None its original one."""
         if value is not None or self._shown is not None:
-            shown = self._original if value is None else self.weight.rounded(value)
+            shown = self._original if value is None else masters.rounded(self.weight, value)
             self.weight.param.detach().copy_(shown)
             self.weight.mark_checked()
         self._shown = value
 
     def advance(self, displacement: Tensor, share: float) -> None:
         if lr := float(self.group["lr"]):
-            self.show(self.move.arrival(displacement, share * lr * self.group["weight_decay"]))
+            self.show(self.move.retracted(displacement, share * lr * self.group["weight_decay"])[0])
 
     def look_ahead(self, alpha: float) -> Tensor:
         """Move back towards the slow weights, and return the new ones."""
@@ -77,6 +79,6 @@ class Member:
         for name, value in moments.items():
             state[name] = self.layout.wrap(value) if value.ndim else value
         if moved or self._fresh:
-            state.update(self.move.warm_starts)
-        self.weight.publish(self.value, state, moved=False)
+            state.update(self.move.warm_starts()[0])
+        masters.publish([self.weight], [self.value], [state], moved=False)
         self._shown = None

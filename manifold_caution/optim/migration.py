@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..manifolds import TangentSpace
 from ..manifolds.linalg import dot, from_real_view, nonzero, real_view, seeded_normal, total
-from .layout import Layout
+from ..weights.layouts import Layout
 
 FRAMED = "moments_in_frames"
 """The key, in a parameter group, that says that its moments need no migration."""

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 
 from .._arguments import require
+from .._private import foreach as each
 from ..caution import Mask
 from ..kernels import Fused, Rule, plan
 from .base import Group
 from .fused import FusedOptimizer
-from .weight import State
+from .steps import State
 
 
 class _Adam(FusedOptimizer):
@@ -21,17 +22,17 @@ class _Adam(FusedOptimizer):
         fits = len(betas) == 2 and all(0 <= beta < 1 for beta in betas)
         require(fits, "betas", betas, "two numbers in [0, 1)")
 
-    def _advance(self, group: Group, state: State) -> tuple[Rule, float, float]:
-        count = int(state.get("step", 0)) + 1
-        self._record_count(state, count)
+    def _count(self, states: list[State]) -> list[int]:
+        for state in states:
+            state["step"] = int(state.get("step", 0)) + 1
+        return [state["step"] for state in states]
+
+    def _rule(self, group: Group, count: int) -> tuple[Rule, float, float]:
         lr, (beta1, beta2) = float(group["lr"]), map(float, group["betas"])
         carry, direct = (beta1, 1 - beta1) if group.get("nesterov") else (1.0, 0.0)
         scale = (1 - beta2**count) ** -0.5
         rule = Rule(plan.ADAM, beta1, 1 - beta1, carry, direct, beta2, scale, float(group["eps"]))
         return rule, lr / (1 - beta1**count), lr * float(group["weight_decay"])
-
-    def _record_count(self, state: State, count: int) -> None:
-        state["step"] = count
 
 
 class AdamW(_Adam):
@@ -68,13 +69,16 @@ class AdamW(_Adam):
         options = {"amsgrad": amsgrad, "maximize": maximize, "fused": fused, "mask": mask}
         super().__init__(params, defaults | options)
 
-    def _record_count(self, state: State, count: int) -> None:
+    def _count(self, states: list[State]) -> list[int]:
         # torch's form, on the host so that reading it never waits for a device.
-        step = state.get("step")
-        if isinstance(step, torch.Tensor) and step.is_cpu:
-            step.numpy()[()] = count  # a third of the time of any torch operation
-        else:
-            state["step"] = torch.tensor(float(count), dtype=torch.float64, device="cpu")
+        for state in states:
+            step = state.get("step", 0)
+            if not (isinstance(step, torch.Tensor) and step.is_cpu and step.dtype is torch.float32):
+                state["step"] = torch.tensor(float(step), dtype=torch.float32, device="cpu")
+        if not (steps := [state["step"] for state in states]):
+            return []
+        each.add_(steps, torch.ones((), dtype=torch.float32, device="cpu"), alpha=1)
+        return torch.stack(steps).long().tolist()
 
 
 class AdamP(_Adam):
@@ -154,7 +158,7 @@ class SGDP(FusedOptimizer):
         require(0 <= group["momentum"] < 1, "momentum", group["momentum"], "in [0, 1)")
         require(0 <= group["dampening"] <= 1, "dampening", group["dampening"], "in [0, 1]")
 
-    def _advance(self, group: Group, state: State) -> tuple[Rule, float, float]:
+    def _rule(self, group: Group, count: int) -> tuple[Rule, float, float]:
         lr, momentum = float(group["lr"]), float(group["momentum"])
         carry, direct = (momentum, 1.0) if group["nesterov"] else (1.0, 0.0)
         rule = Rule(plan.MOMENTUM, momentum, 1.0 - group["dampening"], carry, direct)

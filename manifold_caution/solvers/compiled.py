@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numba.extending import overload, register_jitable
 
+from .._private import NO_REFERENCE_COUNTS
 from ..kernels import geometry
 from ..kernels import vectors as kernels
 from ..kernels.jit import LEAN, cached
@@ -42,7 +43,7 @@ def _register() -> None:
     for module in _DECISIONS:
         for function in vars(module).values():
             if inspect.isfunction(function) and function.__module__ == module.__name__:
-                register_jitable(error_model="numpy", _nrt=False, **LEAN)(function)
+                register_jitable(error_model="numpy", **NO_REFERENCE_COUNTS, **LEAN)(function)
     for name in ("dot", "assign", "add", "add_and_dot", "clear", "randomize"):
         kernel = getattr(kernels, name)
         overload(getattr(vectors, name), jit_options=kernels.OPTIONS, strict=False)(

@@ -1,0 +1,77 @@
+"""Change torch's settings for a while, and put them back even if threads overlap."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from typing import Any
+
+import torch
+
+from ._private import any_autocast_is_on, matmul_precision
+
+
+class Shared:
+    """A change to the whole process. The first to enter makes it, and the last undoes it."""
+
+    def __init__(self, change: Callable[[], AbstractContextManager]) -> None:
+        self._change, self._lock, self._stack = change, threading.Lock(), ExitStack()
+        self.users = 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self.users:
+                self._stack.enter_context(self._change())
+            self.users += 1
+
+    def __exit__(self, *_: Any) -> None:
+        with self._lock:
+            self.users -= 1
+            if not self.users:
+                self._stack.close()
+
+
+def _products_are_rounded() -> bool:
+    return not {matmul_precision("cuda"), matmul_precision("mkldnn")} <= {"none", "ieee"}
+
+
+@Shared
+@contextmanager
+def _exact_products() -> Iterator[None]:
+    """Turn off TF32, and its like on a CPU. torch has an old and a new setting for that."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    old, new = "highest", [backend.fp32_precision for backend in backends]
+    with suppress(RuntimeError):  # the old one cannot be read if only the new one was set
+        old = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(old)
+        for backend, value in zip(backends, new, strict=True):
+            backend.fp32_precision = "none"  # which inherits, as it may have done before
+            if backend.fp32_precision != value:
+                backend.fp32_precision = value
+
+
+def is_full_precision() -> bool:
+    return not (any_autocast_is_on() or _exact_products.users or _products_are_rounded())
+
+
+def full_precision() -> AbstractContextManager:
+    """Turn off autocast and TF32, with which a matrix would be orthonormal only to three digits."""
+    if is_full_precision():
+        return nullcontext()
+    stack, accelerator = ExitStack(), torch.accelerator.current_accelerator()
+    for device in ("cpu", *([accelerator.type] if accelerator else [])):
+        if torch.is_autocast_enabled(device):
+            stack.enter_context(torch.autocast(device, enabled=False))
+    if _exact_products.users or _products_are_rounded():
+        stack.enter_context(_exact_products)
+    return stack
+
+
+@contextmanager
+def geometry() -> Iterator[None]:
+    """The settings under which weights are moved: full precision, and no autograd."""
+    with torch.no_grad(), full_precision():
+        yield

@@ -1,0 +1,66 @@
+"""Several torch optimizers as one, for `Cautious` to wrap."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from torch.optim import Optimizer
+
+from .._private import share_hooks, step_without_hooks
+
+
+class Combined(Optimizer):
+    """Has the groups of all its `members`, in order, and one state that they all share."""
+
+    def __init__(self, members: Sequence[Optimizer]) -> None:
+        seen: set[int] = set()
+        for member in members:
+            if len(members) > 1 and type(member).state_dict is not Optimizer.state_dict:
+                raise TypeError(
+                    f"{type(member).__name__} saves its state in a way of its own, which would be "
+                    "lost among other optimizers. Wrap it in a Cautious of its own."
+                )
+            own = {id(param) for group in member.param_groups for param in group["params"]}
+            if seen & own:
+                raise ValueError("Two of the optimizers have the same parameter. Give it to one.")
+            seen |= own
+        self.members = list(members)
+        # A scheduler takes an option that it finds here to be in every group.
+        common = set.intersection(*(set(member.defaults) for member in members))
+        self.defaults = {key: value for key, value in members[0].defaults.items() if key in common}
+        state = {key: value for member in members for key, value in member.state.items()}
+        self.__setstate__({"state": defaultdict(dict, state)})
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [group for member in self.members for group in member.param_groups]
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        remaining = iter(groups)
+        for member in self.members:
+            member.param_groups = [next(remaining) for _ in member.param_groups]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"members": self.members, "defaults": self.defaults, "state": self.state}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """torch calls this at the end of loading, too."""
+        state = dict(state)
+        if "param_groups" in state:
+            self.param_groups = state.pop("param_groups")
+        super().__setstate__(state)
+        for member in self.members:
+            member.__setstate__({"state": self.state, "param_groups": member.param_groups})
+            share_hooks(self, member)
+
+    def __repr__(self) -> str:
+        return repr(self.members)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group to the last optimizer."""
+        self.members[-1].add_param_group(param_group)
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for member in self.members:
+            step_without_hooks(member)

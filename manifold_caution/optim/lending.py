@@ -1,0 +1,110 @@
+"""Show the optimizer inside `Cautious` other tensors and options, for the length of its step."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..weights.views import View, as_matrix
+from ..weights.weight import Weight
+from .steps import State
+from .trial import Trial
+
+
+def is_torch_rule(kind: type) -> bool:
+    return kind is not Optimizer and kind.__module__.startswith("torch.optim")
+
+
+@contextmanager
+def lent(optimizer: Optimizer, trials: list[Trial]) -> Iterator[None]:
+    """Give an optimizer the trials' tensors and tangent gradients, and no decay of its own."""
+    is_known, states = is_torch_rule(type(optimizer)), optimizer.state
+    needs_size = isinstance(optimizer, torch.optim.Adafactor) or not is_known
+    stand_ins: dict[int, list[Tensor]] = {}
+    with ExitStack() as stack:
+        vars(optimizer)["_keeps_constraints"] = True
+        stack.callback(vars(optimizer).pop, "_keeps_constraints")
+        grads = [(weight.param, weight.param.grad) for trial in trials for weight in trial.weights]
+        stack.callback(_set_gradients, grads)
+        for trial in trials:
+            # Foreach Nesterov SGD overwrites the gradient, and an unknown optimizer may.
+            fed = trial.gradients(copied=bool(trial.group.get("nesterov")) or not is_known)
+            trial.show_stand_in(needs_size)
+            for weight, tensor, grad in zip(trial.weights, trial.tensors, fed, strict=True):
+                if isinstance(optimizer, torch.optim.SparseAdam) and not grad.is_sparse:
+                    grad = grad.to_sparse(1)
+                tensor.grad = grad
+                if tensor is not weight.param:
+                    stand_ins[id(weight.param)] = [tensor]
+                    stack.enter_context(_under_master(states, weight.param, tensor))
+                if isinstance(optimizer, torch.optim.Muon) and (view := _matrices(weight)):
+                    stand_ins[id(weight.param)] = stack.enter_context(
+                        _as_matrices(states, tensor, view)
+                    )
+        for group in optimizer.param_groups:
+            changes: dict[str, Any] = {"weight_decay": 0.0, "maximize": False}
+            if stand_ins:
+                changes["params"] = [t for p in group["params"] for t in stand_ins.get(id(p), [p])]
+            saved = {key: group[key] for key in changes if key in group}
+            stack.callback(group.update, saved)
+            group.update({key: changes[key] for key in saved})
+        yield
+
+
+def _set_gradients(pairs: list[tuple[Tensor, Tensor | None]]) -> None:
+    for param, grad in pairs:
+        param.grad = grad
+
+
+@contextmanager
+def _under_master(states: dict[Tensor, State], param: Tensor, master: Tensor) -> Iterator[None]:
+    """File a parameter's state under its master copy."""
+    if param in states:
+        state = states[master] = states.pop(param)
+        for (
+            key,
+            value,
+        ) in state.items():  # Adagrad makes its own when it is built, in half precision
+            if isinstance(value, Tensor) and value.dtype == param.dtype:
+                state[key] = value.to(master.dtype)
+    try:
+        yield
+    finally:
+        master.grad = None
+        if master in states:
+            states[param] = states.pop(master)
+
+
+def _matrices(weight: Weight) -> View | None:
+    """Return the view in which Muon is to see a weight, unless that is the weight as it is."""
+    view = weight.view
+    if weight.constraint is None and weight.is_flat:
+        view = as_matrix(view.shape)
+    is_itself = view.only_reshapes and view.seen == view.shape and len(view.shape) == 2
+    return None if is_itself or len(view.seen) < 2 else view
+
+
+@contextmanager
+def _as_matrices(states: dict[Tensor, State], tensor: Tensor, view: View) -> Iterator[list[Tensor]]:
+    """Yield zeros for Muon to step in place of each matrix of the view, and apply those steps."""
+
+    def stacked(whole: Tensor) -> Tensor:
+        return view.apply(whole).reshape(-1, *view.seen[-2:]).contiguous()
+
+    assert tensor.grad is not None
+    buffer = states[tensor].setdefault("momentum_buffer", torch.zeros_like(tensor))
+    momenta = stacked(buffer)
+    steps = torch.zeros_like(momenta)
+    matrices = list(steps.unbind())
+    for matrix, grad, momentum in zip(matrices, stacked(tensor.grad), momenta, strict=True):
+        matrix.grad, states[matrix] = grad, {"momentum_buffer": momentum}
+    try:
+        yield matrices
+    finally:
+        for matrix in matrices:
+            del states[matrix]
+    buffer.copy_(view.invert(momenta.view(view.seen)))
+    tensor.add_(view.invert(steps.view(view.seen)))

@@ -1,0 +1,183 @@
+"""A batch of weights while the optimizer inside `Cautious` steps them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._private import foreach
+from ..caution import Mask
+from ..kernels import Fused, Rule, plan
+from ..weights import masters
+from ..weights.layouts import Layout, rows_view
+from ..weights.weight import Weight
+from .migration import SECOND_MOMENTS
+from .plans import step_in_kernels
+from .steps import Move, State, Step, Tensors, flat_step, takes_flat_step
+
+
+class Trial:
+    """Like weights, whose update is what the inner optimizer takes off them.
+
+    Args:
+        decay: The decoupled weight decay, before the rate.
+        coupled: The weight decay that is part of the gradient.
+
+    Attributes:
+        tensors: What the inner optimizer steps: the parameters, or their master copies.
+    """
+
+    def __init__(
+        self,
+        group: dict[str, Any],
+        weights: list[Weight],
+        mask: Mask,
+        states: list[State],
+        decay: float,
+        coupled: float,
+    ) -> None:
+        self.group, self.weights, self.mask, self._states = group, weights, mask, states
+        self.layout, self.tensors, self._values, grads = self._gather()
+        grads = foreach.neg(grads) if group.get("maximize") else grads
+        self._grads = foreach.add(grads, self._values, alpha=coupled) if coupled else grads
+        self._before = self._shown = foreach.mul(self._values, 1)
+        lr = group.get("lr")
+        self._moves = isinstance(lr, Tensor) or lr != 0
+        self._decay = decay and decay * float(group["lr"])
+        self._move: Move | None = None
+
+    def _gather(self) -> tuple[Layout, Tensors, Tensors, Tensors]:
+        """Return the layout, the `tensors`, and the stored values and gradients."""
+        layout, tensors = (
+            self.weights[0].layout(self.mask),
+            masters.values_of(self.weights, self._states),
+        )
+        grads = [layout.stored(weight.gradient()) for weight in self.weights]
+        return layout, tensors, list(map(layout.stored, tensors)), grads
+
+    @property
+    def move(self) -> Move:
+        if self._move is None:
+            parts = self.layout, self.mask, self._states, self._before, self._grads
+            self._move = Move(self.weights[0], *parts)
+        return self._move
+
+    def _tangent_gradients(self) -> Tensors:
+        return self._grads if self.weights[0].is_flat else self.move.tangent_gradients()
+
+    def gradients(self, copied: bool) -> list[Tensor]:
+        """Return the gradients to feed, which are `copied` if the optimizer may overwrite them."""
+        grads = self._tangent_gradients()
+        grads = foreach.mul(grads, 1) if copied else grads
+        fed = []
+        for weight, value, grad in zip(self.weights, self._values, grads, strict=True):
+            if grad.stride() != value.stride():  # fused optimizers read both in one order
+                grad = torch.empty_like(value).copy_(grad)
+            fed.append(weight.like_param(grad))
+        return fed
+
+    def show_stand_in(self, needs_size: bool) -> None:
+        """Under a metric, let the optimizer step zeros, in whose rounding no update is lost.
+
+        A rule that may scale its step by the weight's size is shown the frame's own scale.
+        """
+        if self.weights[0].under_a_metric:
+            sizes = self.move.space.magnitudes
+            self._shown = self.move.stack.store(sizes if needs_size else torch.zeros_like(sizes))
+            self._write(self._shown)
+
+    def _write(self, values: Tensors) -> None:
+        foreach.copy_(self._values, values)
+
+    def undo(self) -> None:
+        self._write(self._before)
+
+    def finish(self, states: dict[Tensor, State], fused: Fused) -> Step:
+        """Replace the inner optimizer's step by the cautious one."""
+        if not self._moves:
+            self.undo()  # Rprop, for one, takes its step from its state
+            return None
+        first, values = self.weights[0], self._values
+        rows = list(zip(self._before, self._grads, values, values, strict=True))
+        rule = Rule(plan.STEPPED)
+        done, counts = step_in_kernels(
+            first, self.mask, rows, rule, 1.0, self._decay, fused, view=self.layout.view
+        )
+        if done:
+            return None if self.mask is None else counts
+        updates = foreach.sub(self._shown, values)
+        if takes_flat_step(first, self.mask):
+            foreach.copy_(values, self._before)
+            return (yield from flat_step(values, updates, self._grads, self.mask, 1.0, self._decay))
+        direction = self.move.direction(updates, self._second_moments(states.get(first.param, {})))
+        return (yield from self.move.take(values, direction, 1.0, self._decay))
+
+    def _second_moments(self, state: State) -> Tensors | None:
+        """Return them for a metric that has no frame, under which a weight steps alone."""
+        if self.weights[0].manifold.has_frame:
+            return None
+        return next(
+            ([self.layout.stored(state[key])] for key in SECOND_MOMENTS if key in state), None
+        )
+
+    def publish(self, states: dict[Tensor, State]) -> None:
+        extras: list[State] = [{} for _ in self.weights]
+        extras = extras if self._move is None else self._move.warm_starts()
+        masters.publish(self.weights, list(self.tensors), extras, self._moves)
+        for weight, extra in zip(self.weights, extras, strict=True):
+            if extra:
+                states[weight.param].update(extra)
+
+
+class RowsTrial(Trial):
+    """One table, of which only the rows that have a gradient are read or written."""
+
+    @staticmethod
+    def suits(weight: Weight) -> bool:
+        grad = weight.param.grad
+        by_rows = grad is not None and grad.is_sparse and grad.sparse_dim() == 1
+        return by_rows and weight.has_separate_rows and not weight.curvatures
+
+    def _gather(self) -> tuple[Layout, Tensors, Tensors, Tensors]:
+        (weight,), (state,) = self.weights, self._states
+        assert weight.param.grad is not None
+        grad = weight.param.grad.coalesce()
+        self._indices = grad.indices()
+        self._rows = self._indices[0]
+        self._table = masters.value_at(weight, state, self._rows)
+        values = self._table.index_select(0, self._rows)
+        view = rows_view(values.shape, weight.view.point(weight.manifold.ndim))
+        return Layout(values, view), [self._table], [values], [grad.values().to(values.dtype)]
+
+    def gradients(self, copied: bool) -> list[Tensor]:
+        (rows,) = self._tangent_gradients()
+        settings: Any = {"is_coalesced": True, "check_invariants": False, "device": rows.device}
+        return [
+            torch.sparse_coo_tensor(
+                self._indices, rows.clone() if copied else rows, self._table.shape, **settings
+            )
+        ]
+
+    def _write(self, values: Tensors) -> None:
+        self._table.index_copy_(0, self._rows, values[0])
+
+    def finish(self, states: dict[Tensor, State], fused: Fused) -> Step:
+        self._values = [self._table.index_select(0, self._rows)]
+        counts = yield from super().finish(states, fused)
+        if self._moves:
+            self._write(self._values)
+        return counts
+
+    def _second_moments(self, state: State) -> Tensors | None:
+        whole = super()._second_moments(state)
+        return whole and [whole[0][self._rows]]
+
+    def publish(self, states: dict[Tensor, State]) -> None:
+        (weight,) = self.weights
+        if masters.has_master(weight):
+            states[weight.param]["master"] = self._table
+            rows = weight.manifold.rounded(
+                self.layout.unwrap(self._table[self._rows]), weight.param.dtype
+            )
+            weight.param.index_copy_(0, self._rows, self.layout.wrap(rows))
+        weight.mark_checked()

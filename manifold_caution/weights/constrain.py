@@ -1,0 +1,223 @@
+"""Put a module's weights on manifolds, look at them there, and take them off."""
+
+from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
+from typing import NamedTuple, TypeVar
+
+import geoopt
+import torch
+from torch import Tensor, nn
+
+from .._arguments import require
+from .._private import own_parameters
+from .._settings import geometry
+from ..caution import as_cautious
+from ..manifolds.equality import same_manifold
+from ..manifolds.linalg import all_finite, working_dtype
+from . import curvatures
+from .layouts import whole_layout
+from .names import Names, Place, find, is_pattern, listed, place_of, places, require_module
+from .padding import check_padding, padding_mask
+from .records import ATTRIBUTE, Constraint, anchored, records_in, registry
+from .views import View, default_view, traced_view
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+class Target(NamedTuple):
+    """A parameter, and the set on which it is to lie."""
+
+    name: str
+    param: Tensor
+    manifold: geoopt.Manifold
+    view: View
+    padding_row: int | None = None
+
+
+def constrain(
+    module: Module,
+    names: Names,
+    manifold: geoopt.Manifold,
+    *,
+    view: Callable[[Tensor], Tensor] | None = None,
+) -> Module:
+    """Move some of a module's parameters to the nearest points of `manifold`, and keep them there.
+
+    `forward` does not change, and nor do the keys of `state_dict`, except that a learnable
+    curvature which the module lacks is added to it. Train the module with an optimizer of this
+    package, or with any other inside `Cautious`: a bare one raises an error. If this call fails,
+    it changes nothing.
+
+    Args:
+        module: The module, which is changed in place and returned.
+        names: A parameter's name, such as "encoder.proj.weight", a pattern such as
+            "blocks.*.mlp.*.weight", or a list of those. A `*` matches dots too.
+        manifold: Any manifold. It replaces an earlier constraint on these parameters.
+        view: A function that only reshapes and permutes a weight, into what the manifold is to
+            see, such as `lambda w: w.T`. Leading axes of its result are copies of the manifold.
+            Without it, a convolution is seen as the matrix (outputs, everything else), and any
+            other weight as it is, which needs two axes or fewer unless the manifold is a `Box`.
+    """
+    require(view is None or callable(view), "view", view, "a function of the weight, or None")
+    found, cautious = find(module, names), as_cautious(manifold)
+    traced: dict[torch.Size, View] = {}
+    targets = []
+    for place in found:
+        _check_parameter(place)
+        shape = place.param.shape
+        if view is not None:
+            seen = traced[shape] = traced.get(shape) or traced_view(view, shape, place.path)
+        elif cautious.is_entrywise or not cautious.ndim:
+            seen = View.reshaping(shape, shape)
+        else:
+            seen = default_view(place.owner, place.leaf, shape, place.path)
+        padding = getattr(place.owner, "padding_idx", None) if place.leaf == "weight" else None
+        targets.append(Target(place.path, place.param, manifold, seen, padding))
+    _check_ties(found, targets)
+    _move_onto(targets)
+    for (path, owner, leaf), target in zip(found, targets, strict=True):
+        records = vars(owner).setdefault(ATTRIBUTE, {})
+        if leaf in records:
+            records[leaf].replace(manifold, target.view, path)
+        else:
+            state = {"module": owner, "name": leaf, "path": path, "tensor": target.param}
+            records[leaf] = Constraint(**state, manifold=manifold, view=target.view)
+        released = curvatures.release(owner, leaf)
+        curvatures.hold(module, records[leaf])
+        curvatures.hand_over(released, module)
+    return module
+
+
+def _check_parameter(place: Place) -> None:
+    param, name = place.param, place.path
+    if isinstance(param, geoopt.ManifoldParameter):
+        raise TypeError(f"{name} is a ManifoldParameter on {param.manifold!r} already.")
+    if nn.parameter.is_lazy(param):
+        raise ValueError(f"{name} has no shape yet. Run the lazy module once, then constrain it.")
+
+
+def _check_ties(found: list[Place], targets: list[Target]) -> None:
+    """Refuse to put one tensor on two manifolds."""
+    replaced = {(id(place.owner), place.leaf) for place in found}
+    # Listing every record for each new weight would take quadratic time.
+    by_tensor = registry.by_tensor() if any(anchored(t.param) for t in targets) else {}
+    for name, param, manifold, view, _ in targets:
+        for other in by_tensor.get(id(param), []):
+            if (id(other.module()), other.name) not in replaced:
+                check_agreement(name, manifold, view, other, param)
+
+
+def check_agreement(
+    name: str, manifold: geoopt.Manifold, view: View, other: Constraint, param: Tensor
+) -> None:
+    """Raise an error unless the `other` record of a tied weight says the same."""
+    if not same_manifold(other.manifold, manifold) or other.view(param) != view:
+        raise ValueError(
+            f"{name} is tied to {other}, which is on {other.manifold!r}, so it cannot be on "
+            f"another {manifold!r}, or have another view. Call unconstrain() on it first."
+        )
+
+
+def _move_onto(targets: list[Target]) -> None:
+    """Move all the parameters to their nearest points, or none of them."""
+    with geometry():
+        moved = [(target.param, _nearest(target)) for target in targets]
+        for param, value in moved:
+            if value is not None:
+                param.copy_(value)
+
+
+def _nearest(target: Target) -> Tensor | None:
+    """Return the parameter's nearest point, or None if it is there already."""
+    name, param, given, view, row = target
+    manifold, layout = as_cautious(given), whole_layout(param, view)
+    x = layout.unwrap(param.detach()).to(working_dtype(param.dtype))
+    manifold.check_form(x, name)
+    if x.is_meta or not x.numel():
+        return None
+    if not all_finite(x):
+        raise ValueError(f"{name} has NaN or infinite entries. Initialise it, then constrain it.")
+    padding = padding_mask(view, row, manifold.ndim, x)
+    rounding = max(8 * torch.finfo(x.dtype).eps, torch.finfo(param.dtype).eps / 2)
+    if manifold.defect(x).max() <= rounding:
+        check_padding(manifold, x, name, padding)
+        return None
+    cure = "It has no nearest point there: initialise it to other values."
+    if manifold.ndim >= 2:  # a zero among a sphere's rows is padding, but a zero matrix is not
+        manifold.geometry.check_start(x, name)
+    nearest = manifold.projx(x)
+    if padding is not None and nearest[padding].abs().max() < 1e-4 and not x[padding].any():
+        nearest[padding] = 0  # rounding noise, which Adam would blow up
+    manifold.check(nearest, name, cure)
+    check_padding(manifold, nearest, name, padding)
+    return layout.wrap(manifold.rounded(nearest, param.dtype))
+
+
+def project(module: Module) -> Module:
+    """Move each parameter in `constraints(module)` to the nearest point of its manifold.
+
+    Call it after averaging weights, as EMA and SWA do, or after loading some that were trained
+    without the constraint. The module is changed in place and returned.
+    """
+    _move_onto(list(_constrained(module)))
+    return module
+
+
+def unconstrain(module: Module, names: Names | None = None) -> Module:
+    """Remove some constraints, named as for `constrain`, or all. The values stay as they are."""
+    require_module(module)
+    by_tensor = registry.by_tensor()
+    chosen = list(records_in(module)) if names is None else []
+    for name in ["*"] if names is None else listed(names):
+        matches = [place_of(module, name)]
+        if is_pattern(name):
+            matches = [place for place in places(module) if fnmatchcase(place.path, name)]
+        before = len(chosen)
+        for _, owner, leaf in filter(None, matches):
+            own = vars(owner).get(ATTRIBUTE, {}).get(leaf)
+            chosen += [own] if own else by_tensor.get(id(own_parameters(owner).get(leaf)), [])
+        if len(chosen) == before and names is not None:
+            raise ValueError(
+                f"{name!r} is not constrained. These are: {list(constraints(module))}."
+            )
+    tied = [other for record in chosen for other in by_tensor.get(id(record.tensor), [])]
+    released = set()
+    for record in {*chosen, *tied}:
+        getattr(record.module(), ATTRIBUTE, {}).pop(record.name, None)
+        released |= curvatures.release(record.module(), record.name)
+        registry.remove(record)
+    curvatures.hand_over(released, module)
+    return module
+
+
+def constraints(module: nn.Module) -> dict[str, geoopt.Manifold]:
+    """Return the manifold of each constrained parameter and `ManifoldParameter`, by name."""
+    return {target.name: target.manifold for target in _constrained(module)}
+
+
+def violations(module: nn.Module) -> dict[str, float]:
+    """Return how far each parameter in `constraints(module)` is from its manifold.
+
+    The figure is relative: `|‖x‖ / radius − 1|` for the worst point on a Sphere, the same for σ₁ on
+    a SpectralSphere, and the largest entry of `|XᵀX − I|` on Stiefel and Grassmann.
+    """
+    report = {}
+    with geometry():
+        for name, param, manifold, view, _ in _constrained(module):
+            x = whole_layout(param, view).unwrap(param.detach()).to(working_dtype(param.dtype))
+            report[name] = float(as_cautious(manifold).defect(x).max() if all_finite(x) else "nan")
+    return report
+
+
+def _constrained(module: nn.Module) -> Iterator[Target]:
+    require_module(module)
+    for record in records_in(module):
+        if record.tensor_id is None:
+            raise record.lost()
+    by_tensor = registry.by_tensor()
+    for name, param in module.named_parameters():
+        if id(param) in by_tensor:
+            record = by_tensor[id(param)][0]
+            yield Target(name, param, record.manifold, record.view(param), record.padding_row)
+        elif isinstance(param, geoopt.ManifoldParameter):
+            yield Target(name, param, param.manifold, View.reshaping(param.shape, param.shape))

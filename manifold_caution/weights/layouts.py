@@ -1,0 +1,119 @@
+"""How a parameter's tensors are shown to its manifold: through its view, whole or as a shard."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._private import local_shard
+from .views import View
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether this is a DTensor, without the cost of importing that class."""
+    return type(tensor) is not torch.nn.Parameter and hasattr(tensor, "device_mesh")
+
+
+class Layout:
+    """A parameter that this process holds whole.
+
+    A tensor that is like the parameter has a `stored` part, which is a plain tensor. The manifold
+    sees the `view` of what is `collected` from that.
+
+    Attributes:
+        groups: The groups of processes over which a sum must be taken, if the manifold sees only
+            one shard.
+    """
+
+    groups: tuple[Any, ...] = ()
+
+    def __init__(self, param: Any, view: View) -> None:
+        self.param, self.view = param, view
+
+    def stored(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def like_param(self, stored: Tensor) -> Tensor:
+        """The inverse of `stored`."""
+        return stored
+
+    def collected(self, stored: Tensor) -> Tensor:
+        return stored
+
+    def own_part(self, collected: Tensor) -> Tensor:
+        """The inverse of `collected`."""
+        return collected
+
+    def unwrap(self, tensor: Tensor) -> Tensor:
+        """Turn a tensor that is like the parameter into what the manifold works on."""
+        return self.view.apply(self.collected(self.stored(tensor)))
+
+    def wrap(self, seen: Tensor) -> Tensor:
+        """The inverse of `unwrap`."""
+        return self.like_param(self.own_part(self.view.invert(seen)))
+
+
+class Distributed(Layout):
+    """A parameter of which this process stores a shard, which may be uneven or empty."""
+
+    def stored(self, tensor: Any) -> Tensor:
+        if tensor.placements != self.param.placements:
+            tensor = tensor.redistribute(placements=self.param.placements)
+        return local_shard(tensor)
+
+    def like_param(self, stored: Tensor) -> Any:
+        from torch.distributed.tensor import DTensor
+
+        p = self.param
+        return DTensor.from_local(
+            stored, p.device_mesh, p.placements, shape=p.shape, stride=p.stride()
+        )
+
+
+class Gathered(Distributed):
+    """Every process takes the whole step, and keeps its share."""
+
+    def collected(self, stored: Tensor) -> Tensor:
+        return self.like_param(stored).full_tensor()
+
+    def own_part(self, collected: Tensor) -> Tensor:
+        from torch.distributed.tensor import distribute_tensor
+
+        mesh, placements = self.param.device_mesh, self.param.placements
+        return local_shard(distribute_tensor(collected, mesh, placements, src_data_rank=None))
+
+
+class Sharded(Distributed):
+    """Each process steps its own rows, which hold whole points of the shape `point`."""
+
+    def __init__(self, param: Any, point: tuple[int, ...]) -> None:
+        super().__init__(param, rows_view(local_shard(param).shape, point))
+        split = [axis for axis, placement in enumerate(param.placements) if placement.is_shard()]
+        self.groups = tuple(map(param.device_mesh.get_group, split))
+
+
+def rows_view(shape: tuple[int, ...], point: tuple[int, ...]) -> View:
+    """Return the view of some of a weight's rows as a list of points."""
+    return View.reshaping(shape, (math.prod(shape) // math.prod(point), *point) if point else shape)
+
+
+def whole_layout(param: Tensor, view: View) -> Layout:
+    return (Gathered if is_sharded(param) else Layout)(param, view)
+
+
+def layout_by_rows(param: Any, view: View, ndim: int) -> Layout:
+    """Return a layout for a step that needs only sums over the points, which have `ndim` axes."""
+    by_rows = is_sharded(param) and all(p.is_replicate() or p.is_shard(0) for p in param.placements)
+    if by_rows and view.rows_hold_points(ndim):
+        return Sharded(param, view.point(ndim))
+    return whole_layout(param, view)
+
+
+def sum_over_shards(tensors: list[Tensor], groups: tuple[Any, ...]) -> list[Tensor]:
+    """Sum some tensors over the processes, in one message to each group."""
+    flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+    for group in groups:
+        torch.distributed.all_reduce(flat, group=group)
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    return [part.view(t.shape).to(t.dtype) for part, t in zip(parts, tensors, strict=True)]

@@ -1,0 +1,82 @@
+"""Master copies: a weight in half precision is stepped in single, or small steps would be lost."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._private import foreach
+from ..manifolds.linalg import working_dtype
+from .layouts import is_sharded
+from .weight import Weight
+
+State = dict[str, Any]
+
+
+def has_master(weight: Weight) -> bool:
+    return working_dtype(weight.param.dtype) != weight.param.dtype
+
+
+def values_of(weights: list[Weight], states: list[State]) -> list[Tensor]:
+    """Return the tensors to step: like parameters themselves, or else their master copies."""
+    params, dtype = [weight.param for weight in weights], working_dtype(weights[0].param.dtype)
+    if dtype == params[0].dtype:
+        return params
+    masters = [
+        state["master"] if "master" in state else _first_master(weight)
+        for weight, state in zip(weights, states, strict=True)
+    ]
+    # Where the parameter is not the rounded copy, someone has set it since the last step.
+    by_shape = defaultdict(list)
+    for weight, master in zip(weights, masters, strict=True):
+        if len(weights) == 1 or weight.under_a_metric or is_sharded(master):
+            kept = rounded(weight, master) == weight.param
+            master.copy_(torch.where(kept, master, weight.param.to(dtype)))
+        else:
+            by_shape[master.shape].append((master, weight.param))
+    for pairs in by_shape.values():
+        like, shown = zip(*pairs, strict=True)
+        master, param = torch.stack(like), torch.stack(shown)
+        foreach.copy_(like, torch.where(master.to(param) == param, master, param).unbind())
+    return masters
+
+
+def value_of(weight: Weight, state: State) -> Tensor:
+    return values_of([weight], [state])[0].detach()
+
+
+def value_at(weight: Weight, state: State, rows: Tensor) -> Tensor:
+    """Return the tensor to step, of which only these `rows` need be up to date."""
+    if "master" not in state or not has_master(weight):
+        return values_of([weight], [state])[0]
+    master, shown = state["master"], weight.param[rows]
+    kept = weight.manifold.rounded(master[rows], shown.dtype) == shown
+    return master.index_copy_(0, rows, torch.where(kept, master[rows], shown))
+
+
+def _first_master(weight: Weight) -> Tensor:
+    param, layout = weight.param.detach(), weight.layout(None)
+    master = torch.empty_like(param, dtype=working_dtype(param.dtype))
+    return master.copy_(layout.wrap(weight.manifold.widen(layout.unwrap(param))))
+
+
+def rounded(weight: Weight, value: Tensor) -> Tensor:
+    """Return a value in the parameter's dtype."""
+    if value.dtype == weight.param.dtype or not weight.under_a_metric:
+        return value.to(weight.param.dtype)
+    layout = weight.layout(None)
+    return layout.wrap(weight.manifold.rounded(layout.unwrap(value), weight.param.dtype))
+
+
+def publish(weights: list[Weight], values: list[Tensor], states: list[State], moved: bool) -> None:
+    """Finish a step that has changed the `values` of like weights in place."""
+    if values[0].dtype != weights[0].param.dtype:
+        for state, value in zip(states, values, strict=True):
+            state["master"] = value
+        if moved:
+            shown = list(map(rounded, weights, values)) if weights[0].under_a_metric else values
+            stored = weights[0].layout(None).stored
+            foreach.copy_([stored(weight.param) for weight in weights], list(map(stored, shown)))
+    for weight in weights:
+        weight.mark_checked()

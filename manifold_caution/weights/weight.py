@@ -1,0 +1,183 @@
+"""One parameter as an optimizer sees it."""
+
+from collections.abc import Hashable
+from functools import cache
+from typing import Any
+
+import geoopt
+import torch
+from torch import Tensor
+
+from .._private import version
+from ..caution import CautiousManifold, Mask, as_cautious
+from ..kernels import Fused, backend_for
+from ..manifolds import Euclidean
+from ..manifolds.linalg import working_dtype
+from .layouts import Layout, is_sharded, layout_by_rows, sum_over_shards, whole_layout
+from .records import Constraint
+from .views import View
+
+
+@cache
+def _flat_space() -> CautiousManifold:
+    return CautiousManifold(Euclidean())
+
+
+class Weight:
+    """A parameter with its manifold, and the name by which errors call it."""
+
+    def __init__(self, param: Tensor, name: str, constraint: Constraint | None) -> None:
+        given = getattr(param, "manifold", None) if constraint is None else constraint.manifold
+        self.__setstate__({"param": param, "name": name, "constraint": constraint, "_given": given})
+        self._revision = 0 if constraint is None else constraint.revision
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: self.__dict__[key] for key in ("param", "name", "constraint", "_given")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.param: Tensor = state["param"]
+        self.name: str = state["name"]
+        self.constraint: Constraint | None = state["constraint"]
+        self._given = given = state["_given"]
+        self.manifold = as_cautious(given) if isinstance(given, geoopt.Manifold) else _flat_space()
+        form = self.manifold.kernel_form()
+        self.is_flat = form is not None and form.kind == "flat"
+        self.sphere = form if form is not None and form.kind == "sphere" else None
+        self.under_a_metric = not self.manifold.has_ambient_coordinates
+        self._revision, self._view = 0, View.reshaping((-1,), (-1,))
+        self._geometry = self.manifold.description
+        self.manifold_parameters = list(self.manifold.geometry.parameters())
+        """Such as a curvature or a scale, whether or not they are trained."""
+        self.indirect_gradient: Tensor | None = None
+        """For such a parameter, the part of its gradient that `.grad` lacks."""
+        self._version_checked = -1
+        self._manifold_versions: dict[Tensor, int] = {}
+
+    @property
+    def curvatures(self) -> list[torch.nn.Parameter]:
+        """The trained parameters on which the set of points depends."""
+        return self.manifold.learnable() if self.manifold_parameters else []
+
+    @property
+    def view(self) -> View:
+        if self._view.shape != (shape := self.param.shape):
+            record = self.constraint
+            self._view = View.reshaping(shape, shape) if record is None else record.view(self.param)
+        return self._view
+
+    @property
+    def padding_row(self) -> int | None:
+        return None if self.constraint is None else self.constraint.padding_row
+
+    @property
+    def has_separate_rows(self) -> bool:
+        """Whether any of its rows can be stepped without the others."""
+        view, ndim = self.view, self.manifold.ndim
+        if is_sharded(self.param) or not view.rows_hold_points(ndim) or self.manifold.is_plugged:
+            return False
+        # A box's bounds, for one, may differ from row to row.
+        return self.manifold.fits((1, *(view.point(ndim) or view.shape[1:])))
+
+    def likeness(self, mask: Mask, any_shape: bool) -> Hashable:
+        """Return what weights must share in order to be stepped together."""
+        param = self.param
+        kind = mask, param.dtype, param.device
+        if is_sharded(param):
+            kind += param.device_mesh, param.placements  # type: ignore[attr-defined,assignment]
+        if any_shape:
+            return kind
+        alone = self._geometry is None or callable(mask) or self.padding_row is not None
+        needs_verdict = self.is_flat and mask in ("vector", "householder")  # AdamP's, on the host
+        return self if alone or needs_verdict else (kind, self._geometry, self.view)
+
+    def backend(self, fused: Fused) -> str | None:
+        """Return the name of the kernels that might step this weight."""
+        if not (self.is_flat or self.sphere) or is_sharded(self.param):
+            return None
+        return backend_for(self.param.device, working_dtype(self.param.dtype), fused)
+
+    def like_param(self, stored: Tensor) -> Tensor:
+        return self.layout(None).like_param(stored) if is_sharded(self.param) else stored
+
+    def is_under(self, record: Constraint | None) -> bool:
+        """Whether this was built from the constraint as it is now."""
+        return record is self.constraint and (record is None or record.revision == self._revision)
+
+    def check(self) -> None:
+        """Raise an error if the parameter has left its module, or was set off its manifold."""
+        record = self.constraint
+        if record is not None and record.tensor is not self.param and record.module() is not None:
+            if record.tensor is None:
+                raise record.lost()
+            # Between a forward and a backward pass, FSDP lends the module a gathered tensor.
+            if not is_sharded(self.param) or is_sharded(record.tensor):
+                raise RuntimeError(
+                    f"{self.name} was replaced in its module after the optimizer was built, so "
+                    "the optimizer holds a stale tensor. Build the optimizer after sharding, "
+                    "to_empty() or load_state_dict(assign=True)."
+                )
+        if not self.is_flat and version(self.param) != self._version_checked:
+            self._check_on_manifold()
+            self.mark_checked()
+        elif self.manifold_parameters:
+            self._check_manifold_parameters()
+
+    def _check_manifold_parameters(self) -> None:
+        changed = {p for p, seen in self._manifold_versions.items() if version(p) != seen}
+        if changed.intersection(self.curvatures):
+            raise RuntimeError(
+                f"The curvature under {self.name} was changed outside this optimizer, so the "
+                "points could not follow it. Give the curvature to the optimizer that has the "
+                "weight, in a group of its own if it needs another rate."
+            )
+        if changed:
+            self._check_on_manifold()
+            self.mark_checked()
+
+    def mark_checked(self) -> None:
+        self._version_checked = version(self.param)
+        if self.manifold_parameters:
+            self._manifold_versions = {p: version(p) for p in self.manifold_parameters}
+
+    def _check_on_manifold(self) -> None:
+        cure = (
+            "If it was averaged, loaded or initialised again, call manifold_caution.project(model)."
+        )
+        if self.constraint is None:
+            cure = "Start it from manifold.random(...), or call manifold_caution.project(model)."
+        x, layout = self.param.detach(), self.layout(None)
+        if layout.groups:
+            # All processes must reach one verdict, or the rest would wait for one that raised.
+            shard = layout.unwrap(x).to(working_dtype(x.dtype))
+            off = ~(self.manifold.defect(shard) <= self.manifold.allowance(x.dtype))
+            if not sum_over_shards([off.sum()], layout.groups)[0]:
+                return
+        whole = whole_layout(self.param, self.view)
+        point = whole.unwrap(x)
+        try:
+            self.manifold.check(point, self.name, cure)
+        except ValueError:
+            # A weight that has been cast up from half precision is as far off as rounding left it.
+            halves = [
+                point.to(dtype) for dtype in (torch.bfloat16, torch.float16) if not x.is_complex()
+            ]
+            rounded = next((half for half in halves if torch.equal(half.to(x.dtype), point)), None)
+            if rounded is None or working_dtype(x.dtype) != x.dtype:
+                raise
+            self.manifold.check(rounded, self.name, cure)
+            x.copy_(whole.wrap(self.manifold.projx(point)))
+
+    def layout(self, mask: Mask) -> Layout:
+        by_rows = (self.is_flat and mask != "vector") or self.sphere is not None
+        if by_rows and not callable(mask):
+            return layout_by_rows(self.param, self.view, 0 if self.is_flat else self.manifold.ndim)
+        return whole_layout(self.param, self.view)
+
+    def gradient(self) -> Tensor:
+        """Return the gradient, dense and in the working dtype. It may be `.grad`'s own memory."""
+        grad, dtype = self.param.grad, working_dtype(self.param.dtype)
+        assert grad is not None
+        if grad.layout != torch.strided:
+            grad = grad.to_dense()
+        grad = grad if grad.dtype == dtype else grad.to(dtype)
+        return grad if self.indirect_gradient is None else grad + self.indirect_gradient

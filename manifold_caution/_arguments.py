@@ -28,13 +28,16 @@ def _letters(name: str) -> str:
 def as_tensor(value: Any, name: str) -> Tensor:
     """Return a tensor, array or nested list as a tensor. Integers become float64."""
     if not isinstance(value, Tensor):
+        if np.ma.is_masked(value):
+            raise TypeError(f"{name} has masked entries. Fill them, as with filled(0).")
         try:
             array = np.asarray(value)
             # The copy takes care of negative strides, read-only memory and byte order.
             value = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(
-                f"{name} must be a tensor, an array or a rectangular list of numbers ({error})"
+                f"{name} must be a tensor, an array or a rectangular list of numbers, but is "
+                f"{type(value).__name__} ({error})"
             ) from None
     return value if value.is_floating_point() or value.is_complex() else value.double()
 

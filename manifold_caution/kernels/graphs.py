@@ -28,7 +28,7 @@ def colour_greedily(
 
 
 @cached
-def factor_fits(starts: Array, indices: Array, most_entries: float, most_work: float) -> bool:
+def fill_is_within(starts: Array, indices: Array, most_entries: float, most_work: float) -> bool:
     """Whether a symmetric matrix's Cholesky factor is within these limits, in its present order.
 
     Each row of the factor is a subtree of the elimination tree (Liu, 1990), which is walked here.

@@ -1,7 +1,7 @@
 """Derivatives by finite differences, at points of the manifold only."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,8 @@ FORWARD_ERROR = 1e-4
 gradient. Gill, Murray and Wright (1981) advise such a switch near a solution."""
 SMALLEST = 1e-24
 """The smallest unit that a flat variable is taken to have. Physical constants come near it."""
+LEAST_UNITS = 64
+"""The shortest step, in units of the last place of x."""
 RETUNE = 8
 """Steps are chosen again once any is this many times off the best."""
 RETUNINGS = 5
@@ -31,8 +33,12 @@ class OutOfTime(Exception):
     """The deadline passed in the middle of a gradient."""
 
 
-def small_sizes(point: Point) -> np.ndarray:
-    """Return each coordinate's size as a share of its scale, which for a flat one is at least 1."""
+def smallest_lengths(point: Point) -> Array:
+    """Return the shortest length over which a function is taken to vary in each coordinate.
+
+    It is a share of the coordinate's scale, which for a flat one is max(|x|, 1). Such a one may be
+    in tiny units, or far from its origin as a date is, so the length is min(|x|, 1).
+    """
     parts = [
         torch.ones_like(space.x) * (1 + 1j if space.x.is_complex() else 1)
         if space.has_length_scale
@@ -40,7 +46,25 @@ def small_sizes(point: Point) -> np.ndarray:
         for space in point.spaces
     ]
     sizes = abs(on_host(point.variables.join(parts)))
-    return np.where(sizes > 0, np.clip(sizes, SMALLEST, 1), 1)
+    return np.where(sizes > 0, np.clip(np.minimum(sizes, 1 / sizes), SMALLEST, 1), 1)
+
+
+def first_shares(point: Point, eps: float) -> Array:
+    """Return the steps to try first, which take each coordinate's size for its length."""
+    return eps ** (1 / 3) * np.where(abs(on_host(point.x)) < 1, smallest_lengths(point), 1)
+
+
+class Lengths(NamedTuple):
+    """The least lengths in each coordinate, as shares of its scale."""
+
+    of_function: Array
+    of_step: Array
+
+    @classmethod
+    def at(cls, point: Point, eps: float) -> "Lengths":
+        least = smallest_lengths(point)
+        rounding = LEAST_UNITS * eps * np.minimum(abs(on_host(point.x)), 1)
+        return cls(least, np.maximum(eps ** (2 / 3) * least, rounding))
 
 
 class Stencil:
@@ -50,6 +74,9 @@ class Stencil:
         self.point, variables, steps, inward = point, point.variables, [], []
         for space, part in zip(self.point.spaces, variables.split(share), strict=True):
             step, shift = space.stencil(part.real)
+            if not space.has_length_scale:  # a power of two is added to x without rounding
+                exact = step.log2().floor().exp2() / step
+                step, shift = space.stencil(part.real * exact.nan_to_num(1.0))
             steps.append(step * (1 + 1j) if space.x.is_complex() else step)
             inward.append(0 * space.x if shift is None else shift)
         self.steps, self.inward = variables.join(steps), variables.join(inward)
@@ -122,7 +149,7 @@ class Differences:
             self._measured_at = centre
         noise = np.maximum(self.noise, eps * abs(centre))[..., None]
         if self._share is None:
-            self._share = eps ** (1 / 3) * small_sizes(Point(self._variables, x))
+            self._share = first_shares(Point(self._variables, x), eps)
         if stale or not self._forward:
             stencil, rises = self._central(value, x, eps, centre, noise)
         if self._forward:
@@ -146,13 +173,14 @@ class Differences:
     def _central(
         self, value: Callable, x: Tensor, eps: float, centre: Any, noise: np.ndarray
     ) -> tuple[Stencil, np.ndarray]:
-        sizes = small_sizes(Point(self._variables, x))
+        point = Point(self._variables, x)
+        lengths = Lengths.at(point, eps)
         for _ in range(RETUNINGS):
             share = self._share
             assert share is not None
             stencil = self._stencil(x, share)
-            rises, bends = stencil.differences(value, centre, forward=False)
-            best, self._curvature = retuned(share, sizes, rises, bends, noise, eps)
+            rises, seconds = stencil.differences(value, centre, forward=False)
+            best, self._curvature = retuned(share, lengths, rises, seconds, noise, eps)
             self._share = np.where(np.isfinite(centre)[..., None], best, share)
             if (self._share == share).all():
                 break
@@ -160,21 +188,22 @@ class Differences:
 
 
 def retuned(
-    share: Array, sizes: Array, rises: Array, bends: Array, noise: Array, eps: float
+    share: Array, lengths: Lengths, rises: Array, seconds: Array, noise: Array, eps: float
 ) -> tuple[Array, Array]:
     """Return better steps where those that gave these differences are far off, and the curvature.
 
-    All are in units of each coordinate's scale, as its `sizes` are.
+    All are in units of each coordinate's scale.
     """
-    seen = np.maximum(noise, eps * (abs(rises) + abs(bends)))
-    slope, curvature = abs(rises) / share, np.maximum(abs(bends), seen) / share**2
-    # The curvature is taken to change over the scale. For a smaller coordinate that length is its
-    # size, unless the curvature needs longer to change the slope or the function altogether.
-    length = np.clip(np.fmax(slope / curvature, np.sqrt(seen / eps / curvature)), sizes, 1)
+    seen = np.maximum(noise, eps * (abs(rises) + abs(seconds)))
+    slope, curvature = abs(rises) / share, np.maximum(abs(seconds), seen) / share**2
+    # The curvature is taken to change over the length in which it would change the slope, or the
+    # function, altogether.
+    length = np.fmax(slope / curvature, np.sqrt(seen / eps / curvature))
+    length = np.clip(length, lengths.of_function, 1)
     # The error noise / h + third·h² / 6 is least at this step.
     best = np.cbrt(3 * seen / np.maximum(curvature / length, slope))
     best = np.where(np.isfinite(rises), np.where(best > 0, best, share), share / 1e3)
-    best = np.clip(best, eps ** (2 / 3) * sizes, WIDEST)
+    best = np.clip(best, lengths.of_step, WIDEST)
     return np.where(abs(np.log(best / share)) > np.log(RETUNE), best, share), curvature
 
 
@@ -183,11 +212,10 @@ def measure_noise(value: Callable, point: Point, eps: float, centre: Any, known:
 
     Where the table shows nothing, the noise that was `known` is returned.
     """
-    x, sizes = point.x, small_sizes(point)
-    direction = seeded_normal(x, seed=4).sign() / x.shape[-1] ** 0.5
-    unknown, share = np.isfinite(centre), eps ** (2 / 3)
-    while unknown.any() and share * sizes.min() < WIDEST:
-        stencil = Stencil(point, torch.from_numpy(np.minimum(share * sizes, WIDEST)).to(x))
+    x, least = point.x, Lengths.at(point, eps).of_step
+    direction, unknown, growth = seeded_normal(x, seed=4).sign(), np.isfinite(centre), 1.0
+    while unknown.any() and growth * least.min() < WIDEST:
+        stencil = Stencil(point, torch.from_numpy(np.minimum(growth * least, WIDEST)).to(x))
         v = stencil.steps * (direction.abs() if stencil.one_sided else direction) + stencil.inward
         values = np.array([centre, *(value(stencil.neighbour(k * v)) for k in range(1, 7))])
         # Values that are mostly equal say that the points are too close to show the noise.
@@ -195,7 +223,7 @@ def measure_noise(value: Callable, point: Point, eps: float, centre: Any, known:
         # A fourth difference has 70 times the variance of one value.
         found = np.hypot.reduce(np.diff(values, 4, axis=0)) / np.sqrt(3 * 70)
         known = np.where(unknown & (varies | (found > 0)) & np.isfinite(found), found, known)
-        unknown, share = unknown & ~varies, share * 100
+        unknown, growth = unknown & ~varies, growth * 100
     return known
 
 

@@ -45,8 +45,12 @@ along the stiffest direction."""
 
 def begin_screen(s: State, w: Vectors) -> None:
     s.screen_left = s.screen_steps
-    # Beside a model, the spectrum is one cluster and a few outliers, which few steps find.
-    if s.screen_steps and not s.has_model and (s.nit <= FEW_ITERATIONS or not s.tol >= 0):
+    if s.has_model:
+        # Its few steps see far. Only a start that may be a saddle gets more, and without autograd,
+        # where each step costs a Jacobian, only one that is stationary.
+        if s.screen_steps and s.nit <= FEW_ITERATIONS * s.exact:
+            s.screen_left = max(s.screen_steps, min(2 * s.dimension, s.max_inner))
+    elif s.screen_steps and (s.nit <= FEW_ITERATIONS or not s.tol >= 0):
         # With no `tol`, the search may take half as long as the run did.
         thorough = s.nit <= FEW_ITERATIONS or s.cg_memory > 1
         steps = min(2 * s.dimension if thorough else s.nfev // 2, s.max_inner)

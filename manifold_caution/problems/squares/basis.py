@@ -38,7 +38,7 @@ def _span(block: Block, space: TangentSpace, differenced: bool) -> Span:
     size = block.length // block.points
     small = size <= SMALL_POINT or block.length * size <= SMALL_BASES
     if small and space.kinks() is None and not block.is_flat:
-        return Span(block.points, size, len(_orthonormal_tangents(space, size)), True, False)
+        return Span(block.points, size, _dimension(space, size), True, False)
     if differenced and space.kinks() is not None and not block.manifold.is_entrywise:
         # To stay in the set, a difference in one entry moves all of its point.
         return Span(block.points, size, size, False, True, True, True)
@@ -49,19 +49,27 @@ def _span(block: Block, space: TangentSpace, differenced: bool) -> Span:
     )
 
 
-def _orthonormal_tangents(space: TangentSpace, most: int) -> list[Tensor]:
-    """Project random vectors, and apply Gram–Schmidt at each point until nothing is left."""
+def _dimension(space: TangentSpace, size: int) -> int:
+    """Return the trace of the projection at a point that has `size` real entries."""
+    shape, trace = real_view(space.x).shape, 0
+    for k in range(size):
+        axis = space.x.real.new_zeros(shape.numel() // size, size)
+        axis[:, k] = 1
+        image = space.project(from_real_view(axis.view(shape), space.x))
+        trace = trace + real_view(image).reshape(-1, size)[:, k]  # type: ignore[assignment]
+    return round(float(torch.as_tensor(trace).max()))
+
+
+def _orthonormal_tangents(space: TangentSpace, count: int) -> list[Tensor]:
+    """Project random vectors, and apply Gram–Schmidt at each point."""
     found: list[Tensor] = []
     shape = real_view(space.x).shape
     points = math.prod(space.x.shape[: space.x.ndim - space.ndim])
-    while len(found) < most:
+    while len(found) < count:
         v = real_view(space.project(seeded_normal(space.x, len(found)))).reshape(points, -1)
         for u in found * 2:  # the second pass removes the first one's rounding
             v = v - u * torch.linalg.vecdot(u, v)[:, None]
-        lengths = v.norm(dim=1, keepdim=True)
-        if lengths.max() < torch.finfo(v.dtype).eps ** 0.6:
-            break
-        found.append(v / nonzero(lengths))
+        found.append(v / nonzero(v.norm(dim=1, keepdim=True)))
     return [from_real_view(v.view(shape), space.x) for v in found]
 
 
@@ -93,6 +101,8 @@ class Unknowns:
             np.repeat([getattr(span, name) for span in self.spans], groups)[self.group_of]
             for name in ("has_basis", "is_bounded", "is_coupled")
         )
+        flat = [block.is_flat or block.manifold.is_entrywise for block in variables.blocks]
+        self.is_entrywise = np.repeat(flat, groups)[self.group_of]
         self.projects = any(span.projects for span in self.spans)
         # The pattern of a matrix with a column for each unknown and a row for each entry.
         heights = np.where(self.has_basis, sizes[self.group_of], 1)

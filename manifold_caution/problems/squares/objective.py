@@ -18,14 +18,16 @@ from ..point import Point, on_host, wide
 from ..variables import Variables
 from .basis import Basis, Unknowns
 from .losses import Loss
-from .products import Derived, Differenced, Steps
+from .products import AutogradProducts, DifferenceProducts, Steps
 from .residuals import ResidualForm
-from .sparsity import Compression, find_pattern
+from .sparsity import Compression, find_pattern, without_rows
 
 Array = np.ndarray
 
 FEW_UNKNOWNS = 100
 """Up to this many, the search for sparsity would take more products than it saves."""
+WIDEST_STORED = 1000
+"""A row with more entries than this would add a million to the normal equations."""
 MOST_DENSE = 2**25
 """The most entries that a dense Jacobian may have if there is another way: a quarter of a GB."""
 
@@ -77,7 +79,9 @@ class SumOfSquares(Objective):
         fits = jac is None or isinstance(jac, str) or callable(jac)
         require(fits, "jac", jac, 'a function, "2-point", "3-point" or None')
         self.is_derived = jac is None and not variables.numpy
-        super().__init__(fun, variables, args, jac=not self.is_derived)
+        super().__init__(
+            fun, variables, tuple(args) if isinstance(args, list) else args, jac=not self.is_derived
+        )
         if isinstance(jac, str):
             choose("jac", jac, SCHEMES)
         self.jac, self.loss = jac if callable(jac) else None, loss
@@ -90,14 +94,20 @@ class SumOfSquares(Objective):
         self._linearized: Linearization | None = None
         self.unknowns = Unknowns(variables, self.start, self.is_differenced)
         self._steps = Steps()
-        self._has_products: bool | None = None
+        self._has_products = self.is_derived
         self._groups: Any = None
+        """The groups on which each residual depends, if that was searched for and is sparse."""
         self._omitted = np.zeros(self.form.length, bool)
         self._compression: Compression | None = None
         self._is_declared = sparsity is not None and not self.jac
         if self._is_declared:
-            pattern = self.form.real_matrix(sparsity, "jac_sparsity", pattern=True)
-            self._compression = Compression(self.unknowns.count, self.unknowns.pattern(pattern))
+            pattern = self.unknowns.pattern(
+                self.form.real_matrix(sparsity, "jac_sparsity", pattern=True)
+            )
+            too_wide = np.diff(pattern.indptr) > WIDEST_STORED
+            if self.is_derived and too_wide.sum() <= FEW_UNKNOWNS:
+                self._omitted, pattern = too_wide, without_rows(pattern, too_wide)
+            self._compression = Compression(self.unknowns.count, pattern)
         elif self.unknowns.count <= FEW_UNKNOWNS:
             self._compression = Compression(self.unknowns.count)
 
@@ -162,7 +172,7 @@ class SumOfSquares(Objective):
         elif self.is_derived:
             products = self._derive(basis, weights * r)
             egrad = products.egrad
-            if self._has_products is None and egrad.isfinite().all():
+            if self._has_products and egrad.isfinite().all():
                 self._has_products = self.has_hessian = products.is_differentiable_twice(self.eps)
             products = products if self._has_products else self._difference(basis, r)
             matrix = self._assemble(products)
@@ -176,23 +186,32 @@ class SumOfSquares(Objective):
         self._linearized = found
         return found
 
-    def _derive(self, basis: Basis, weighted: Array) -> Derived:
+    def _derive(self, basis: Basis, weighted: Array) -> AutogradProducts:
         leaves = [leaf.requires_grad_() for leaf in self.variables.leaves(basis.point.x)]
         with torch.enable_grad():
             output = self._call(self.variables.nest(leaves))
             residuals = self.form.flatten(output)
         if self.njev == 1:
             self._differentiate(output, leaves, create_graph=False)  # for its errors
-        return Derived(basis, leaves, residuals, basis.tensor(weighted))
+        return AutogradProducts(basis, leaves, residuals, basis.tensor(weighted))
 
-    def _difference(self, basis: Basis, centre: Array) -> Differenced:
+    def noise(self, here: Linearization) -> Array:
+        """Return the noise in each residual."""
+        products = here.products
+        return (
+            products
+            if isinstance(products, DifferenceProducts)
+            else self._difference(here.basis, here.residuals)
+        ).noise
+
+    def _difference(self, basis: Basis, centre: Array) -> DifferenceProducts:
         def values(y: Tensor) -> Array:
             self._check_time()
             return on_host(self.form.flatten(self._call(self.variables.to_user(y))))
 
-        return Differenced(basis, values, centre, self._steps, self.eps)
+        return DifferenceProducts(basis, values, centre, self._steps, self.eps)
 
-    def _assemble(self, products: Derived | Differenced) -> Any:
+    def _assemble(self, products: AutogradProducts | DifferenceProducts) -> Any:
         """Return the Jacobian, with its pattern widened if a branch of `fun` has changed it."""
         if self._compression is None:
             self._search(products)
@@ -202,22 +221,29 @@ class SumOfSquares(Objective):
             return matrix
         self._search(products)
         matrix = products.matrix(self._compression)
-        if self._groups is not None and isinstance(products, Derived):
+        if self._groups is not None and isinstance(products, AutogradProducts):
             # A backward pass that removes NaN hides its pattern, but not its products.
             self._omitted = self._omitted | products.missed(matrix, self.eps)
         return matrix
 
-    def _search(self, products: Derived | Differenced) -> None:
+    def _search(self, products: AutogradProducts | DifferenceProducts) -> None:
         unknowns, rows = self.unknowns, self.form.length
-        found, too_wide = find_pattern(products.reached, rows, unknowns.groups)
-        if isinstance(products, Differenced) and too_wide.any():
+        found, too_wide = find_pattern(
+            products.prober(self._compression is None), rows, unknowns.groups
+        )
+        if isinstance(products, DifferenceProducts) and too_wide.any():
             if unknowns.count > MOST_DIFFERENCED:
                 raise ValueError(
                     f"Some residuals depend on many of the {unknowns.count} unknowns, so each "
                     f"Jacobian would take {2 * unknowns.count} evaluations of fun. Pass jac or "
                     "jac_sparsity, or a tensor start and a function that torch can differentiate."
                 )
-            is_dense = True
+            # Differences cannot leave a row out, so it is kept whole.
+            rest = scipy.sparse.csr_array(too_wide[:, None]) @ scipy.sparse.csr_array(
+                np.ones((1, unknowns.groups), bool)
+            )
+            is_dense = too_wide.sum() > FEW_UNKNOWNS
+            found, too_wide = found if is_dense else found + rest, np.zeros(rows, bool)
         else:
             # A few wide rows are left to conjugate gradients, which take a step for each.
             is_dense = too_wide.sum() > FEW_UNKNOWNS and rows * unknowns.count <= MOST_DENSE
@@ -229,15 +255,19 @@ class SumOfSquares(Objective):
         self._omitted = self._omitted | too_wide
         self._compression = Compression(unknowns.count, self._groups[:, unknowns.group_of])
 
-    def fault(self, x: Tensor) -> str | None:
+    def mismatch(self, x: Tensor) -> str | None:
         """Test the user's `jac` or `jac_sparsity` against the residuals. Describe any mismatch."""
         if not (self.jac or self._is_declared):
             return None
         here = self.linearize(x)
         products = here.products or self._difference(here.basis, here.residuals)
-        if not len(rows := np.flatnonzero(products.missed(here.matrix, self.eps))):
+        if not len(
+            rows := np.unique(
+                self.form.owners[products.missed(here.matrix, self.eps) & ~here.omitted]
+            )
+        ):
             return None
-        where = f"for {len(rows)} of the residuals, first at index {self.form.owners[rows[0]]}"
+        where = f"for {len(rows)} of the residuals, first at index {rows[0]}"
         if self.jac:
             return (
                 f"jac does not match fun {where}. Its entry (i, j) must be the derivative of "

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..differences import RETUNINGS, Stencil, measure_noise, retuned, small_sizes
+from ..differences import RETUNINGS, WIDEST, Lengths, Stencil, first_shares, measure_noise, retuned
 from ..point import on_host
 from .basis import Basis
 from .sparsity import Compression
@@ -30,7 +30,7 @@ def signed_uniform(count: int) -> Array:
     return numbers + np.copysign(0.5, numbers)
 
 
-class Derived:
+class AutogradProducts:
     """Products by autograd.
 
     The backward pass u ↦ Jᵀu is linear, and its own backward pass is v ↦ Jv. So `fun` runs once
@@ -78,10 +78,10 @@ class Derived:
         slack = eps ** (2 / 3) * (np.linalg.norm(terms) + np.linalg.norm(others))
         return bool(abs(terms.sum() - others.sum()) <= slack)
 
-    def reached(self, groups: Array) -> Array:
+    def prober(self, is_first: bool) -> Callable[[Array], Array]:
         """A NaN tangent reaches what depends on it, even where the derivative is now zero."""
-        chosen = groups[self._basis.unknowns.entry_group]
-        return np.isnan(self._forward(np.where(chosen, np.nan, 0.0)))
+        entries = self._basis.unknowns.entry_group
+        return lambda groups: np.isnan(self._forward(np.where(groups[entries], np.nan, 0.0)))
 
     def matrix(self, compression: Compression) -> Any:
         return compression.recover(
@@ -111,7 +111,7 @@ class Steps:
         self.noise, self.measured_at = np.zeros(1), np.nan
 
 
-class Differenced:
+class DifferenceProducts:
     """Products by second-order differences, with steps that suit the noise and each unknown."""
 
     def __init__(
@@ -124,9 +124,10 @@ class Differenced:
     ) -> None:
         self._basis, self._values, self._centre = basis, values, centre
         self._steps, self._eps = steps, eps
-        self._sizes = small_sizes(basis.chart)[basis.unknowns.slots]
+        slots = basis.unknowns.slots
+        self._lengths = Lengths(*(least[slots] for least in Lengths.at(basis.chart, eps)))
         if steps.shares is None:
-            steps.shares = eps ** (1 / 3) * self._sizes
+            steps.shares = first_shares(basis.chart, eps)[slots]
         size = float(np.linalg.norm(centre))
         if not steps.measured_at / 10 <= size <= steps.measured_at * 10:
             steps.noise = measure_noise(values, basis.chart, eps, centre, steps.noise)
@@ -162,23 +163,47 @@ class Differenced:
         """Return the noise in each residual's first difference."""
         return self.noise * (4 if self._stencil.one_sided else 1)
 
-    def reached(self, groups: Array) -> Array:
-        chosen = groups[self._basis.unknowns.group_of]
-        return (self._differences(chosen * self._direction()) != 0).any(0)
+    def prober(self, is_first: bool) -> Callable[[Array], Array]:
+        """Return a function that says which residuals change when some groups move.
+
+        A start often hides a dependence, as zeros do in a product. So the first search takes long
+        steps from a random point nearby, and only later ones take short steps from here.
+        """
+        basis, z, stencil = self._basis, self._direction(), self._stencil
+        origin: Any = 0.0
+        if is_first:
+            stencil = Stencil(basis.chart, torch.full_like(basis.point.x, WIDEST / 4))
+            z = z * on_host(stencil.steps)[basis.unknowns.slots]
+            origin = z / 3
+        else:
+            z = z * self.widths
+
+        def values(move: Array) -> Array:
+            return self._values(
+                stencil.neighbour(basis.tensor(basis.coordinates @ move) + stencil.inward)
+            )
+
+        base = values(origin + 0 * z)
+        if is_first and not np.isfinite(base).all():
+            return self.prober(is_first=False)
+        return lambda groups: values(origin + groups[basis.unknowns.group_of] * z) != base
 
     def errors(self, matrix: Any, u: Array) -> Array:
         """Return the error that noise leaves in each entry of `u` @ `matrix`."""
         return column_norms(matrix != 0, (self._error() * u) ** 2) * self._inverse_widths
 
     def matrix(self, compression: Compression) -> Any:
-        for remaining in reversed(range(RETUNINGS)):
+        longest = np.full(len(self.widths), np.inf)  # for steps that have left the domain
+        for remaining in reversed(range(2 * RETUNINGS)):
             pairs = [self._differences(chosen * 1.0) for chosen in compression.selections()]
-            rises, bends = (compression.recover(pair[k] for pair in pairs) for k in (0, 1))
+            rises, seconds = (compression.recover(pair[k] for pair in pairs) for k in (0, 1))
             noise = column_norms(rises != 0, self.noise**2)
             noise = np.where(noise > 0, noise, self.noise.max())
-            norms = column_norms(rises), column_norms(bends)
-            shares = retuned(self._steps.shares, self._sizes, *norms, noise, self._eps)[0]
-            if not remaining or (shares == self._steps.shares).all():
+            norms, before = (column_norms(rises), column_norms(seconds)), self._steps.shares
+            shares = retuned(before, self._lengths, *norms, noise, self._eps)[0]
+            longest = np.where(np.isfinite(norms[0]), longest, shares)
+            shares = np.minimum(shares, longest)
+            if not remaining or (shares == before).all():
                 break
             self._steps.shares = shares
             self._place()
@@ -195,11 +220,20 @@ class Differenced:
         def misfit(y: Tensor) -> Array:  # a bound may have moved y from where it was aimed
             return self._values(y) - matrix @ (on_host(y - x) @ self._basis.duals)
 
-        (error, bend), (short, _) = (
-            self._stencil.along(misfit, self._centre, move, False, reach) for reach in (1, 1 / 4)
-        )
-        slack = eps**0.25 * (abs(matrix) @ self.widths) + abs(bend) + NOISE_MARGIN * self._error()
-        return (abs(error) > slack) & (abs(error - 4 * short) < abs(error) / 4)
+        terms, noise = abs(matrix) @ self.widths, NOISE_MARGIN * self._error()
+
+        def excess(reach: float) -> tuple[Array, Array]:
+            error, second = self._stencil.along(misfit, self._centre, move, False, reach)
+            return error / reach, abs(error) > eps**0.25 * terms * reach + abs(second) + noise
+
+        (error, wrong), (short, _) = excess(1), excess(1 / 4)
+        wrong &= abs(error - short) < abs(error) / 4
+        # A step may be so long that it skips all that the residual does. Then a shorter one agrees.
+        for reach in 64.0 ** -np.arange(1, 5):
+            if not (testable := wrong & (abs(error) * reach > 4 * noise)).any():
+                break
+            wrong &= ~testable | excess(reach)[1]
+        return wrong
 
 
 def scaled_columns(matrix: Any, factors: Array) -> Any:

@@ -26,14 +26,14 @@ def colour(pattern: Pattern) -> Array:
     return colours
 
 
-def _by_colour(pattern: Pattern, colours: Array) -> Iterator[tuple[Array, Array, Array]]:
-    """Yield, for each colour, whether each column has it, and its entries' places and rows."""
+def _by_colour(pattern: Pattern, colours: Array) -> Iterator[tuple[int, Array, Array]]:
+    """Yield each colour that has entries, with their places and their rows."""
     rows = np.repeat(np.arange(pattern.shape[0]), np.diff(pattern.indptr))
     of_entries = colours.astype(np.min_scalar_type(colours.max()))[pattern.indices]
     ends = np.cumsum(np.bincount(of_entries))
     for k, places in enumerate(np.split(np.argsort(of_entries, kind="stable"), ends[:-1])):
         if len(places):
-            yield colours == k, places, rows[places]
+            yield k, places, rows[places]
 
 
 def find_pattern(
@@ -51,8 +51,8 @@ def find_pattern(
     while length > 1 and pattern.nnz:
         runs, length = index // length, length // BRANCHES
         branch, found = index // length % BRANCHES, np.zeros((pattern.nnz, BRANCHES), bool)
-        for has_colour, places, rows in _by_colour(pattern, colour(pattern)):
-            coloured = has_colour[runs]
+        for shade, places, rows in _by_colour(pattern, colours := colour(pattern)):
+            coloured = (colours == shade)[runs]
             for k in range(BRANCHES):
                 if (chosen := coloured & (branch == k)).any():
                     found[places, k] = reached(chosen)[rows]
@@ -85,13 +85,14 @@ class Compression:
         self._columns, self._pattern = columns, pattern
         if pattern is not None:
             pattern.sort_indices()
-            self._colours = list(_by_colour(pattern, colour(pattern)))
+            self._colour_of = colour(pattern)
+            self._colours = list(_by_colour(pattern, self._colour_of))
 
     def selections(self) -> Iterator[Array]:
         """Yield, for each colour, whether each column has it."""
         if self._pattern is None:
             return (np.arange(self._columns) == k for k in range(self._columns))
-        return (has_colour for has_colour, *_ in self._colours)
+        return (self._colour_of == shade for shade, *_ in self._colours)
 
     def recover(self, products: Iterator[Array]) -> Any:
         """Return the matrix that has these products with the `selections`."""

@@ -1,4 +1,4 @@
-"""Three ways to apply (AᵀA + λI)⁻¹, for a Jacobian A whose columns have norms of at most 1."""
+"""Three ways to apply (AᵀA + λI)⁻¹, for a Jacobian A whose columns have norms of about 1."""
 
 from importlib import import_module
 from typing import Any
@@ -8,11 +8,12 @@ import qdldl
 import scipy.linalg
 import scipy.sparse
 import scipy.sparse.linalg
+import torch
+
+from ...manifolds.linalg import svd
 
 Array = np.ndarray
 
-LEAST_DAMPING = 1e-15
-"""A few ε, the rounding of AᵀA. A chain of 10⁵ poses has true eigenvalues that are no larger."""
 MOST_ENTRIES = 2**27
 """The most entries in a sparse factor, or in the normal equations: 2 GB with their indices."""
 MOST_WORK = 5000
@@ -26,12 +27,11 @@ class DenseFactor:
     """
 
     is_exact = True
-    least_damping = 0.0
 
     def __init__(self, a: Array, r: Array, error: float) -> None:
         """`error` is the share by which `a` may be wrong. Below it a singular value is zero."""
         projected, triangle = scipy.linalg.qr_multiply(a, r)
-        u, values, axes = scipy.linalg.svd(triangle, False, lapack_driver="gesvd")
+        u, values, axes = (part.numpy() for part in svd(torch.from_numpy(triangle)))
         rank = (values > error * values[0] * np.sqrt(max(a.shape))).sum()
         self._values, self._axes = values[:rank], axes[:rank]
         self._projected = projected @ u[:, :rank]
@@ -82,7 +82,6 @@ class SparseFactor:
     """The normal equations, for a sparse solver."""
 
     is_exact = True
-    least_damping = LEAST_DAMPING
 
     def __init__(self, upper: Any, solver: SparseSolver) -> None:
         self._upper, self._solver = upper, solver
@@ -95,7 +94,6 @@ class DiagonalFactor:
     """Jacobi's preconditioner, for where no factor fits."""
 
     is_exact = False
-    least_damping = LEAST_DAMPING
 
     def solve(self, b: Array, damping: float) -> Array:
         return b / (1 + damping)
@@ -128,7 +126,7 @@ def factor_fits(a: Any, group_of: Array) -> bool:
     order = scipy.sparse.linalg.spilu(dominant, 1.0, 1, diag_pivot_thresh=0, **settings).perm_c
     graph = graph[np.argsort(order)][:, np.argsort(order)]
     limits = MOST_ENTRIES / size**2, MOST_WORK * max(graph.nnz * size**2, a.nnz) / size**3
-    return _kernels().factor_fits(graph.indptr.astype(int), graph.indices.astype(int), *limits)
+    return _kernels().fill_is_within(graph.indptr.astype(int), graph.indices.astype(int), *limits)
 
 
 def _kernels() -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -25,13 +25,21 @@ _MESSAGES = {
         "they may have a kink here, or a variable may have lost its effect: try another start."
     ),
     Status.WRONG_GRADIENT: (
-        "The derivatives do not match the residuals. Compute all of them from x with torch "
-        'operations, without item(), detach() or NumPy, or pass jac="3-point".'
+        "The derivatives do not match the residuals. With a tensor start, every term must come "
+        "from x by torch operations, and not through item(), detach() or NumPy. With differences, "
+        "the residuals may be too rough or too noisy: pass jac."
     ),
     Status.NOT_FINITE: (
         "The residuals at x0 are not finite, or their derivatives are not, as those of a square "
         "root are at zero. Start from another point."
     ),
+}
+_FROM_SCIPY = {
+    "bounds": "Pass Box(low, high) as the manifold.",
+    "gtol": "Pass tol.",
+    "max_nfev": "Pass maxiter.",
+    "verbose": "Pass progress=True.",
+    "kwargs": "Bind them with functools.partial.",
 }
 
 
@@ -50,6 +58,7 @@ def least_squares(
     callback: Callable[..., Any] | None = None,
     progress: bool = False,
     options: Mapping[str, Any] | None = None,
+    **unknown: NoReturn,
 ) -> LeastSquaresResult:
     """Minimize half a sum of squares over a manifold, as `scipy.optimize.least_squares` would.
 
@@ -78,6 +87,9 @@ def least_squares(
 
     Ctrl-C raises KeyboardInterrupt as usual, with the best result so far as its attribute `result`.
     """
+    for name in unknown:
+        cure = _FROM_SCIPY.get(name, "Leave it out.")
+        raise TypeError(f"least_squares() has no argument {name!r}. {cure}")
     with ExitStack() as stack:
         chosen, rho = LeastSquaresOptions(options, tol, maxiter), Loss(loss, f_scale)
         variables, bar = prepare(
@@ -91,15 +103,15 @@ def least_squares(
         )
         objective = SumOfSquares(fun, variables, args, jac, jac_sparsity, rho)
         run = Run(objective, chosen, callback, bar, LeastSquaresResult)
-        fault = None
+        mismatch = None
 
         def solve() -> Any:
-            nonlocal fault
-            outcome, fault = _solve(objective, run)
+            nonlocal mismatch
+            outcome, mismatch = _solve(objective, run)
             return run.result(outcome)
 
         result: Any = run.guarded(objective.start, solve)
-        result.message = fault or _MESSAGES.get(result.status, result.message)
+        result.message = mismatch or _MESSAGES.get(result.status, result.message)
     if chosen.disp:
         print(result)
     return result
@@ -108,22 +120,31 @@ def least_squares(
 def _solve(objective: SumOfSquares, run: Run) -> tuple[Outcome, str | None]:
     """Return the outcome, and what is wrong with the user's Jacobian if anything is."""
     x, cost = objective.start, objective.value(objective.start)
-    if not (np.isfinite(cost) and objective.linearize(x).is_finite):
+    if not np.isfinite(cost) or (objective.unknowns.count and not objective.linearize(x).is_finite):
         run.start(cost, np.nan)
         return Outcome(x, cost, np.nan, Status.NOT_FINITE, x * np.nan), None
+    underflows = cost == 0 and objective.residuals(x).any()
+    if underflows or not objective.unknowns.count:
+        run.start(cost, 0.0)
+        return Outcome(x, cost, 0.0, Status.STALLED if underflows else Status.CONVERGED), None
     method = LevenbergMarquardt(objective, run, objective.linearize(x))
     outcome = method.outcome(Status.RUNNING)
     # An entry that is wrong may be zero at the start, so the end is tested too.
-    if (fault := objective.fault(x)) is None:
+    if (mismatch := objective.mismatch(x)) is None:
         outcome = _alternate(method, run)
-        fault = None if run.halted else objective.fault(outcome.x)
-    return (outcome._replace(status=Status.WRONG_GRADIENT) if fault else outcome), fault
+        mismatch = None if run.halted else objective.mismatch(outcome.x)
+    return (outcome._replace(status=Status.WRONG_GRADIENT) if mismatch else outcome), mismatch
 
 
 def _alternate(method: LevenbergMarquardt, run: Run) -> Outcome:
-    while (status := method.descend()) == Status.RUNNING:
-        outcome = finish(method.objective, method.model, run)
+    objective = method.objective
+    while True:
+        method.descend()
+        if run.halted is not None:
+            return method.outcome(run.halted)
+        if method.leave_plateau():
+            continue
+        outcome = finish(objective, method.model, run)
         if outcome.status != Status.MAX_ITERATIONS or run.nit >= run.maxiter:
             return outcome
-        method.move(method.objective.linearize(outcome.x), afresh=True)
-    return method.outcome(status)
+        method.move(objective.linearize(outcome.x), afresh=True)

@@ -5,24 +5,27 @@ from torch import Tensor
 
 from ...problems.point import Point, on_host
 from ...problems.squares.objective import Linearization, SumOfSquares
-from ..iteration import DISTANCE, FEW_DIGITS
+from ...problems.squares.products import NOISE_MARGIN
+from ..iteration import FEW_DIGITS
 from ..loop import Outcome
 from ..methods.trust_regions import GOOD, POOR, WATCHDOG_STEPS
 from ..run import Run
 from ..status import Status
 from .model import Array, Model, Workspace
 
-ACCEPTABLE = 1e-4
+LEAST_SHARE = 1e-4
 """The share of the model's promise that a step must keep, as in MINPACK."""
-REDEEMED = 0.9
-"""The share that steps through higher ground must keep. With less they may be in another valley."""
+LOOK_AHEAD_SHARE = 0.9
+"""The same for steps that first went uphill. With less, they may have found another valley."""
 LENGTHS = (0.5, 1.25)
 """A damped step is taken once its length is between these multiples of the radius."""
 MOST_DAMPINGS = 10
 """The most values of λ to try for one step. Newton's method seldom needs three."""
-NEAR, SLOW = 1e-2, 1e-7
+NEAR, NEGLIGIBLE = 1e-2, 1e-7
 """Newton's method takes over when a step promises less than this share of the cost. The first is
 for an undamped step, if autograd makes Newton's steps the cheaper ones."""
+LONG_MOVES = (0.5, 0.9, 0.999, 1e3, 1e6, 1e12, 1e18, 1e24)
+"""The moves that look for the edge of a plateau, as multiples of a variable's size or of 1."""
 
 
 def gradient_norm(point: Point, egrad: Tensor) -> float:
@@ -56,24 +59,67 @@ class LevenbergMarquardt:
         if afresh:
             self._radius = self._size() or np.sqrt(2 * there.cost)
 
-    def descend(self) -> Status:
-        """Iterate until the run must end, or return RUNNING when there is little left to gain."""
-        run, least_share = self.run, max(DISTANCE, FEW_DIGITS * self.objective.eps)
+    def descend(self) -> None:
+        """Iterate until the run is halted or spent, or there is little left to gain."""
+        run = self.run
         while True:
             run.last = self.outcome(Status.RUNNING)
-            if (halted := run.halt()) is not None:
-                return halted
-            if self._norm <= (run.tol or 0.0) or run.nit >= run.maxiter:
-                return Status.RUNNING
-            y = self._damped_step()
-            is_near = self.objective.has_hessian and self._damping == self.model.least_damping
-            promise = self.model.fall(y) / self.here.cost
-            sizes = self.model.scales * self.here.basis.magnitudes()
-            if not promise > (NEAR if is_near else SLOW) or (abs(y) <= least_share * sizes).all():
-                return Status.RUNNING
-            if np.linalg.norm(y) <= FEW_DIGITS * self.objective.eps * np.linalg.norm(sizes):
-                return Status.RUNNING
-            self._try(y)
+            if run.halt() is not None or run.nit >= run.maxiter or self._norm <= (run.tol or 0.0):
+                return
+            if self._is_worthwhile(y := self._damped_step()):
+                self._try(y)
+            elif not self._try_soft_step():
+                return
+
+    def _is_worthwhile(self, y: Array) -> bool:
+        is_near = self.objective.has_hessian and self._damping == self.model.least_damping
+        if not self.model.fall(y) > (NEAR if is_near else NEGLIGIBLE) * self.here.cost:
+            return False
+        sizes = self.model.scales * self.here.basis.magnitudes()
+        return bool(np.linalg.norm(y) > FEW_DIGITS * self.objective.eps * np.linalg.norm(sizes))
+
+    def _try_soft_step(self) -> bool:
+        """Where the cost is so small that the least damping could hide all of it, try without."""
+        model, here = self.model, self.here
+        if (
+            not here.cost
+            < (model.least_damping + model.shift) * max(self._size(), self._radius) ** 2
+        ):
+            return False
+        above_noise = abs(here.residuals) > NOISE_MARGIN * self.objective.noise(here)
+        if not above_noise.any() or (y := model.soft_step()) is None:
+            return False
+        x, cost, _ = self._trial(model, y)
+        return cost < (1 - LEAST_SHARE) * here.cost and self.go_to(x)
+
+    def leave_plateau(self) -> bool:
+        """Try long moves of the flat variables that have no effect, and take one that gains.
+
+        Their effect may be too small for the precision, or for a finite difference, to show.
+        """
+        here, unknowns = self.here, self.objective.unknowns
+        idle = (self.model.norms == 0) & unknowns.is_entrywise
+        if not (idle.any() and here.cost > 0) or self.run.nit >= self.run.maxiter:
+            return False
+        sizes = idle * np.maximum(here.basis.magnitudes(), 1)
+        for length in (sign * length for length in LONG_MOVES for sign in (-1, 1)):
+            x = here.basis.point.each("projected_step", here.basis.step(length * sizes))
+            fall = here.cost - self.objective.value(x) if x.isfinite().all() else np.nan
+            if fall > FEW_DIGITS * self.objective.eps * here.cost and self.go_to(x, afresh=True):
+                return True
+        return False
+
+    def go_to(self, x: Tensor, afresh: bool = False) -> bool:
+        """Move to `x` as an iteration, unless its derivatives are not finite."""
+        if not (there := self.objective.linearize(x)).is_finite:
+            return False
+        point = self.here.basis.point
+        self.move(there, afresh)
+        self.run.last = self.outcome(Status.RUNNING)
+        self.run.advance(
+            x, there.cost, self._norm, point.length(point.each("difference", x)), np.True_
+        )
+        return True
 
     def _damped_step(self) -> Array:
         """Return the undamped step if it is within the radius, or else one about that long."""
@@ -98,18 +144,12 @@ class LevenbergMarquardt:
 
     def _try(self, y: Array) -> None:
         """Take the step if it keeps enough of its promise, and adjust the radius."""
-        here, point, length = self.here, self.here.basis.point, np.linalg.norm(y)
+        here, length = self.here, np.linalg.norm(y)
         x, cost, promise = self._trial(self.model, y)
         if cost > here.cost and self._damping == self.model.least_damping:
-            x, cost = self._look_ahead(x, cost, here.cost - REDEEMED * promise)
+            x, cost = self._look_ahead(x, cost, here.cost - LOOK_AHEAD_SHARE * promise)
         ratio = (here.cost - cost) / promise if promise > 0 else np.nan
-        if ratio > ACCEPTABLE and (there := self.objective.linearize(x)).is_finite:
-            self.move(there)
-            self.run.last = self.outcome(Status.RUNNING)
-            stride = point.length(point.each("difference", x))
-            self.run.advance(x, there.cost, self._norm, stride, np.True_)
-        else:
-            ratio = 0.0
+        ratio = ratio if ratio > LEAST_SHARE and self.go_to(x) else 0.0
         if ratio < POOR:
             self._radius = length / 4
         elif ratio > GOOD:

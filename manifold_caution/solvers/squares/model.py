@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ...problems.point import on_host
 from ...problems.squares.basis import Unknowns
-from ...problems.squares.objective import FEW_UNKNOWNS, MOST_DENSE, Linearization
+from ...problems.squares.objective import FEW_UNKNOWNS, MOST_DENSE, WIDEST_STORED, Linearization
 from ...problems.squares.products import column_norms, scaled_columns, signed_uniform
-from ...problems.squares.sparsity import WIDEST_ROW, without_rows
+from ...problems.squares.sparsity import without_rows
 from .factors import (
     DenseFactor,
     DiagonalFactor,
@@ -24,10 +24,17 @@ Array = np.ndarray
 
 NORM_SAMPLES = 8
 """Random products that estimate the norms of columns that are not stored, to about a quarter."""
-FORCING, MOST_INNER = 1e-3, 500
+INNER_SHARE, MOST_INNER = 1e-3, 500
 """Conjugate gradients end once the residual has fallen by this factor, or after this many steps."""
-UNSEEN = 1e-3
+NULL_WEIGHT = 1e-3
 """The preconditioner's weight on directions that A does not see. It errs by this on the others."""
+LEAST_DAMPING = 4
+"""Normal equations are damped by this many times the Jacobian's error, or that error would send a
+step along a free gauge. A chain of 10⁵ poses has true eigenvalues that are hardly larger."""
+SOFT_STEPS = 100
+"""The steps of conjugate gradients that look for progress along what that damping hides."""
+GROWTH = 1.1
+"""A pattern that has grown by this factor has its factor's size counted again."""
 
 
 class Workspace:
@@ -35,7 +42,7 @@ class Workspace:
 
     def __init__(self, unknowns: Unknowns, error: float) -> None:
         self.unknowns, self.error = unknowns, error
-        self._solver, self._fits, self._judged = SparseSolver(), False, 0
+        self._solver, self._fits, self._entries_counted = SparseSolver(), False, 0
 
     def pooled(self, norms: Array) -> Array:
         """Give all the unknowns of a point one norm, since its basis is arbitrary."""
@@ -46,8 +53,8 @@ class Workspace:
     def factor(self, a: Any, r: Array) -> Any:
         if isinstance(a, np.ndarray):
             return DenseFactor(a, r, self.error)
-        if a.nnz > 1.1 * self._judged:  # the pattern has grown
-            self._fits, self._judged = factor_fits(a, self.unknowns.group_of), a.nnz
+        if a.nnz > GROWTH * self._entries_counted:
+            self._fits, self._entries_counted = factor_fits(a, self.unknowns.group_of), a.nnz
         if not (self._fits and a.nnz):
             return DiagonalFactor()
         return SparseFactor(upper_normal_matrix(a), self._solver)
@@ -93,13 +100,14 @@ class Model:
             too_wide = here.omitted
         else:
             self._a.data *= np.repeat(self._roots, widths := np.diff(matrix.indptr))
-            too_wide = here.omitted | (widths > max(WIDEST_ROW**2 // 4, FEW_UNKNOWNS))
+            too_wide = here.omitted | (widths > WIDEST_STORED)
             stored = without_rows(self._a, too_wide)
         self._factor = workspace.factor(stored, self._roots * here.residuals)
         self._is_exact = self._factor.is_exact and not (self._projects or too_wide.any())
         # Directions that only the missing rows determine must not swamp the preconditioner.
-        self._shift = workspace.error**0.5 if too_wide.any() or self._projects else 0.0
-        self.least_damping = self._factor.least_damping
+        self.shift = workspace.error**0.5 if too_wide.any() or self._projects else 0.0
+        self._is_dense = isinstance(self._factor, DenseFactor)
+        self.least_damping = 0.0 if self._is_dense else LEAST_DAMPING * workspace.error
         self.gradient = self._restrict(on_host(here.egrad) @ here.basis.vectors / self.scales)
 
     def _project(self, y: Array) -> Array:
@@ -128,7 +136,7 @@ class Model:
         return -(self.gradient @ y) - np.square(self._times(y)).sum() / 2
 
     def step(self, damping: float) -> Array:
-        if self._is_exact and isinstance(self._factor, DenseFactor):
+        if self._is_exact and self._is_dense:
             return self._factor.step(damping) * self._free
         return self.solve(-self.gradient, damping)
 
@@ -136,26 +144,40 @@ class Model:
         """Apply (AᵀA + λI)⁻¹ on the tangent space, by conjugate gradients if need be."""
         if self._is_exact:
             return self._factor.solve(b * self._free, damping)
+        return self._iterate(b, damping, damping, INNER_SHARE, MOST_INNER)
+
+    def soft_step(self) -> Array | None:
+        """Return a step with no damping at all, or None if `step` can be one."""
+        if self._is_exact and self._is_dense:
+            return None
+        return self._iterate(
+            -self.gradient, 0.0, self.least_damping, self.workspace.error, SOFT_STEPS
+        )
+
+    def _iterate(
+        self, b: Array, damping: float, factored: float, share: float, steps: int
+    ) -> Array:
         normal, inverse = (
             scipy.sparse.linalg.LinearOperator((len(b), len(b)), apply, dtype=np.float64)
             for apply in (
                 lambda y: self._restrict(self._adjoint(self._times(y)) + damping * y),
-                lambda c: self._project(self._factor.solve(c, damping + self._shift)),
+                lambda c: self._project(self._factor.solve(c, factored + self.shift)),
             )
         )
-        b = self._restrict(b)
-        return scipy.sparse.linalg.cg(normal, b, rtol=FORCING, maxiter=MOST_INNER, M=inverse)[0]
+        return scipy.sparse.linalg.cg(
+            normal, self._restrict(b), rtol=share, maxiter=steps, M=inverse
+        )[0]
 
     def precondition(self, egrad: Tensor, shifted: bool) -> Tensor:
         """Map a Euclidean gradient to an ambient vector, as the inverse Hessian roughly would.
 
         A `shifted` Hessian has a small multiple of the identity added, and so no null space.
         """
-        basis, damping = self.here.basis, self.least_damping + self._shift
+        basis, damping = self.here.basis, self.least_damping + self.shift
         b = on_host(egrad) @ basis.vectors / self.scales
         y = self._factor.solve(b, damping)
         if self._is_exact and damping and not shifted:
             # The damped inverse magnifies a free gauge by 1 / λ, and Newton's steps would wander
             # along it. A second pass keeps only what A sees, and b stands in for the rest.
-            y = self._factor.solve(self._adjoint(self._times(y)), damping) + UNSEEN * b
+            y = self._factor.solve(self._adjoint(self._times(y)), damping) + NULL_WEIGHT * b
         return basis.tensor(basis.vectors @ (y / self.scales))

@@ -7,6 +7,7 @@ variable a unit, so that the verdict does not depend on the user's.
 
 import copy
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +19,9 @@ from ...problems.bounds import is_box
 from ...problems.objective import Differentiable, Lanes, Product
 from ...problems.point import Point, on_host
 from ...problems.squares.objective import SumOfSquares
+from ...problems.squares.products import column_norms
 from ...problems.variables import Variables
+from ..iteration import DISTANCE, FEW_DIGITS
 from ..loop import Outcome, Solve
 from ..options import Options
 from ..result import HISTORY
@@ -32,33 +35,43 @@ ITERATIONS = 20
 """After this many, the point was not near after all, and Levenberg–Marquardt goes on."""
 STALE = 10
 """A step that took more products than this calls for a new model, which costs about as much."""
-FORGOTTEN_START = 1e-4
-"""A variable that tends to zero is still measured against this share of its starting size."""
+OUTDATED = 100
+"""So does a column that has shrunk by this factor, which the model might take for zero."""
+NOISE_UNITS = 100
+"""A step that is negligible changes the residuals by up to this many times their noise."""
 
 
 def natural_units(objective: SumOfSquares, model: Model) -> Tensor:
     """Return a power of two for each entry of x, which is 1 for a point of a curved manifold.
 
-    A flat entry's unit is its size. Where that is small only because the entry is near zero, it is
-    the change that would move the residuals as much as a typical entry does.
+    A flat entry's unit is the change that would move its residuals by their own size, which depends
+    on neither its units nor its origin. It is kept between the entry's size and 1.
     """
     variables, here = objective.variables, model.here
     is_flat = np.repeat(
         [block.is_flat or is_box(block) for block in variables.blocks],
         [block.length for block in variables.blocks],
     )
-    norms, sizes = np.zeros(variables.length), abs(on_host(here.basis.point.x))
-    norms[objective.unknowns.slots] = model.norms
-    effects = (norms * np.maximum(sizes, FORGOTTEN_START * abs(on_host(objective.start))))[is_flat]
-    effect = max(np.median(effects) if is_flat.any() else 0.0, np.sqrt(2 * here.cost))
-    units = np.maximum(sizes, np.fmin(effect / norms, 1.0))
-    return here.basis.tensor(np.exp2(np.round(np.log2(np.where(is_flat & (units > 0), units, 1)))))
+    if not is_flat.any():
+        return torch.ones_like(here.basis.point.x)
+    resolved = NOISE_UNITS * objective.noise(here) / max(DISTANCE, FEW_DIGITS * objective.eps)
+    squares = here.weights * np.maximum(abs(here.residuals), resolved) ** 2
+    reach = np.hypot(column_norms(here.matrix != 0, squares), np.sqrt(squares @ here.omitted))
+    units, sizes = np.ones(variables.length), abs(on_host(here.basis.point.x))
+    units[objective.unknowns.slots] = np.where(model.norms > 0, reach / model.norms, np.inf)
+    units = np.clip(units, np.minimum(sizes, 1), np.maximum(sizes, 1))
+    return here.basis.tensor(_power_of_two(np.where(is_flat, units, 1)))
+
+
+def _power_of_two(values: Any) -> Any:
+    return np.exp2(np.round(np.log2(np.where((values > 0) & (values < np.inf), values, 1))))
 
 
 class Rescaled(Differentiable):
-    """The cost as a function of z = x / units."""
+    """The cost as a function of z = x / units, and divided by `scale`."""
 
-    def __init__(self, objective: SumOfSquares, model: Model, units: Tensor) -> None:
+    def __init__(self, objective: SumOfSquares, model: Model, units: Tensor, scale: float) -> None:
+        self._scale = scale
         self._objective, self.model, self._units = objective, model, units
         self.variables, self.eps = _rescaled(objective.variables, units), objective.eps
         self.has_hessian = objective.has_hessian
@@ -73,17 +86,19 @@ class Rescaled(Differentiable):
             errors = (
                 here.products.errors(here.matrix, weighted) * units[self._objective.unknowns.slots]
             )
-            self.differences.noise = np.linalg.norm(here.products.noise * weighted)
-            self.differences.error = np.linalg.norm(errors)
-        return cost, egrad * self._units
+            self.differences.noise = np.linalg.norm(here.products.noise * weighted) / self._scale
+            self.differences.error = np.linalg.norm(errors / self._scale)
+        return cost / self._scale, egrad * self._units / self._scale
 
     def hessian(self, z: Tensor, autograd: bool) -> Product | None:
         if (exact := self._objective.hessian(z * self._units, autograd)) is None:
             return None
-        return lambda v: None if (h := exact(v * self._units)) is None else h * self._units
+        return lambda v: (
+            None if (h := exact(v * self._units)) is None else h * self._units / self._scale
+        )
 
     def precondition(self, point: Point, covector: Tensor, shifted: bool) -> Tensor:
-        egrad = point.each("pushforward", covector) / self._units
+        egrad = point.each("pushforward", covector) / self._units * self._scale
         vector = self.model.precondition(egrad, shifted)
         return point.each("coordinates", vector / self._units)
 
@@ -103,21 +118,27 @@ def finish(objective: SumOfSquares, model: Model, run: Run) -> Outcome:
     """Go on from the model's point. MAX_ITERATIONS may mean only that this round is over."""
     x, allowed = model.here.basis.point.x, min(ITERATIONS, run.maxiter - run.nit)
     shown = int(run.nit)
-    # A tolerance on the gradient is in the user's own units.
-    units = natural_units(objective, model) if run.tol is None else torch.ones_like(x)
+    if (model.scales > OUTDATED * model.norms)[model.norms > 0].any():
+        model = Model(model.here, model.workspace, 0.0)
+    units, scale = torch.ones_like(x), 1.0  # a tolerance on the gradient is in the user's own
+    if run.tol is None:
+        units = natural_units(objective, model)
+        scale = float(
+            _power_of_two((model.norms * on_host(units)[objective.unknowns.slots]).max() ** 2)
+        )
     chosen = {"fused": False, "screen_steps": run.options.values["screen_steps"]}
     options = Options("trust-regions", chosen, run.tol, shown + allowed)
     settings = {"nit": shown, "goal": np.nan, "peak_flat": float(run.tol is None)}
-    cost = Rescaled(objective, model, units)
+    cost = Rescaled(objective, model, units, scale)
     solve = Solve(cost, x / units, np.True_, options, settings)
     rows, evaluated = np.zeros((1, shown + allowed + 2, len(HISTORY.descr))), False
 
     def outcome(best: bool) -> Outcome:
         found = solve.outcome(run.halted, best=best)
         y = found.x * units
-        egrad = objective.gradient(y) if best else solve.geometry.read(EGRAD) / units
+        egrad = objective.gradient(y) if best else solve.geometry.read(EGRAD) * scale / units
         norm = gradient_norm(Point(objective.variables, y), egrad)
-        return Outcome(y, found.cost, norm, found.status, egrad)
+        return Outcome(y, found.cost * scale, norm, found.status, egrad)
 
     while True:
         steps = solve.states["cg_steps"][0]

@@ -207,14 +207,22 @@ def retuned(
     return np.where(abs(np.log(best / share)) > np.log(RETUNE), best, share), curvature
 
 
-def measure_noise(value: Callable, point: Point, eps: float, centre: Any, known: Any) -> Any:
+def measure_noise(
+    value: Callable, point: Point, eps: float, centre: Any, known: Any, is_vector: bool = False
+) -> Any:
     """Read each value's noise off a table of differences along a line (Moré and Wild, 2011).
 
-    Where the table shows nothing, the noise that was `known` is returned.
+    Where the table shows nothing, the noise that was `known` is returned. Longer lines are tried
+    until it shows something: for each value, or for half of those of a vector that are not zero.
+    The others may be flat up to a kink, which a long line would take for noise.
     """
     x, least = point.x, Lengths.at(point, eps).of_step
-    direction, unknown, growth = seeded_normal(x, seed=4).sign(), np.isfinite(centre), 1.0
-    while unknown.any() and growth * least.min() < WIDEST:
+    # Such fractions are exact, and seldom so alike that two coordinates move in step.
+    draw = seeded_normal(x, seed=4)
+    direction = draw.sign() * (16 + (1e3 * draw.abs()).floor() % 16) / 32
+    unknown, growth = np.isfinite(centre), 1.0
+    spared = (centre != 0).sum() / 2 if is_vector else 0
+    while growth == 1 or (unknown.sum() > spared and growth * least.min() < WIDEST):
         stencil = Stencil(point, torch.from_numpy(np.minimum(growth * least, WIDEST)).to(x))
         v = stencil.steps * (direction.abs() if stencil.one_sided else direction) + stencil.inward
         values = np.array([centre, *(value(stencil.neighbour(k * v)) for k in range(1, 7))])
@@ -223,7 +231,7 @@ def measure_noise(value: Callable, point: Point, eps: float, centre: Any, known:
         # A fourth difference has 70 times the variance of one value.
         found = np.hypot.reduce(np.diff(values, 4, axis=0)) / np.sqrt(3 * 70)
         known = np.where(unknown & (varies | (found > 0)) & np.isfinite(found), found, known)
-        unknown, growth = unknown & ~varies, growth * 100
+        unknown, growth = unknown & ~varies & ((centre != 0) | (not is_vector)), growth * 100
     return known
 
 

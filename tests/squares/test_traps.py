@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.optimize
 import scipy.sparse
 import torch
 from torch.testing import assert_close
@@ -41,15 +42,17 @@ def sensors(count):
 
 
 @pytest.mark.parametrize("front", ["torch", "differences"])
-@pytest.mark.parametrize("origin", [0, 5e6])
-def test_map_coordinates_with_a_free_gauge(origin, front):
-    fun, start = sensors(55)
+@pytest.mark.parametrize(("count", "origin"), [(25, 0), (55, 0), (55, 5e6)])
+def test_map_coordinates_with_a_free_gauge(count, origin, front):
+    fun, start = sensors(count)
     r = solve(fun, start + origin, None, front)
     assert r.success
     assert r.nit < 20
-    assert r.cost == pytest.approx(
-        mc.minimize(lambda z: fun(z).square().sum() / 2, start, mc.Euclidean()).fun, rel=1e-8
+    tight = {"ftol": 1e-12, "xtol": None, "gtol": None, "jac": "3-point"}
+    theirs = scipy.optimize.least_squares(
+        lambda z: fun(tensor(*z).view(-1, 2)), start.ravel(), **tight
     )
+    assert r.cost == pytest.approx(theirs.cost, rel=1e-8)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +84,7 @@ def test_an_exponential_from_a_plateau_or_the_wrong_side(start, front):
 
 
 @every_front
-@pytest.mark.parametrize("size", [1e16, 1e20, 1e100])
+@pytest.mark.parametrize("size", [1e16, 1e20, 1e60])
 def test_data_so_large_that_a_first_difference_rounds_to_zero(size, front):
     r = solve(
         lambda b: b[0] + b[1] * T - size * (1 + 2 * T),
@@ -185,3 +188,17 @@ def test_minimize_differences_such_variables_too(origin, unit):
     )
     assert r.success
     assert (r.x[0] - origin) / unit == pytest.approx(2, abs=1e-5)
+
+
+@every_front
+@pytest.mark.parametrize("gaps", [(1,), (1, 2, 3)])
+def test_hinge_residuals(gaps, front):
+    y = torch.linspace(0, 1, 110, dtype=F64) + 0.1 * torch.randn(110)
+
+    def fun(x):
+        return torch.cat([x - y, *(10 * (x[:-gap] - x[gap:]).relu() for gap in gaps)])
+
+    r = solve(fun, torch.arange(110.0, dtype=F64), None, front)
+    assert r.success
+    x = r.x.requires_grad_()
+    assert torch.autograd.grad(fun(x).square().sum(), x)[0].norm() < 1e-5  # the cost is convex

@@ -28,6 +28,8 @@ FEW_UNKNOWNS = 100
 """Up to this many, the search for sparsity would take more products than it saves."""
 WIDEST_STORED = 1000
 """A row with more entries than this would add a million to the normal equations."""
+ERROR_MARGIN = 10
+"""The worst differenced columns are taken to err by this many times the typical one."""
 MOST_DENSE = 2**25
 """The most entries that a dense Jacobian may have if there is another way: a quarter of a GB."""
 
@@ -50,7 +52,9 @@ class Linearization:
     egrad: Tensor
     matrix: Any
     omitted: Array
-    products: Any = None
+    products: Any
+    error: float
+    """The share by which a column of the Jacobian may be wrong."""
 
     @cached_property
     def is_finite(self) -> bool:
@@ -110,10 +114,6 @@ class SumOfSquares(Objective):
             self._compression = Compression(self.unknowns.count, pattern)
         elif self.unknowns.count <= FEW_UNKNOWNS:
             self._compression = Compression(self.unknowns.count)
-
-    @property
-    def has_exact_jacobian(self) -> bool:
-        return bool(self.jac or self._has_products)
 
     # The cost.
 
@@ -180,8 +180,9 @@ class SumOfSquares(Objective):
             products = self._difference(basis, r)
             matrix = self._assemble(products)
             egrad = basis.tensor(basis.duals @ ((weights * r) @ matrix))
+        error = max(self.eps, ERROR_MARGIN * getattr(products, "relative_error", 0.0))
         found = Linearization(
-            basis, self.value(x), r, weights, egrad, matrix, self._omitted, products
+            basis, self.value(x), r, weights, egrad, matrix, self._omitted, products, error
         )
         self._linearized = found
         return found

@@ -16,6 +16,8 @@ Array = np.ndarray
 
 NOISE_MARGIN = 40
 """Noise is measured from few samples, and among many residuals some exceed it by far."""
+KINK = 1e-3
+"""A second difference above this share of the first is a kink, whose error excuses nothing."""
 
 
 def column_norms(matrix: Any, weights: Array | None = None) -> Array:
@@ -130,7 +132,9 @@ class DifferenceProducts:
             steps.shares = first_shares(basis.chart, eps)[slots]
         size = float(np.linalg.norm(centre))
         if not steps.measured_at / 10 <= size <= steps.measured_at * 10:
-            steps.noise = measure_noise(values, basis.chart, eps, centre, steps.noise)
+            steps.noise = measure_noise(
+                values, basis.chart, eps, centre, steps.noise, is_vector=True
+            )
             steps.measured_at = size
         self.noise = np.maximum(steps.noise, eps * abs(centre))
         self._place()
@@ -189,8 +193,9 @@ class DifferenceProducts:
         return lambda groups: values(origin + groups[basis.unknowns.group_of] * z) != base
 
     def errors(self, matrix: Any, u: Array) -> Array:
-        """Return the error that noise leaves in each entry of `u` @ `matrix`."""
-        return column_norms(matrix != 0, (self._error() * u) ** 2) * self._inverse_widths
+        """Return the error that noise and truncation leave in each entry of `u` @ `matrix`."""
+        noise = column_norms(matrix != 0, (self._error() * u) ** 2) * self._inverse_widths
+        return noise + self._truncation * column_norms(matrix, u * u)
 
     def matrix(self, compression: Compression) -> Any:
         longest = np.full(len(self.widths), np.inf)  # for steps that have left the domain
@@ -207,6 +212,11 @@ class DifferenceProducts:
                 break
             self._steps.shares = shares
             self._place()
+        # The third difference is taken to be to the second as that is to the first.
+        self._truncation = np.where(norms[1] < KINK * norms[0], (norms[1] / norms[0]) ** 2, 0)
+        shares = (self._truncation + noise / norms[0])[norms[0] > 0]
+        self.relative_error = float(np.median(shares)) if len(shares) else 0.0
+        """The share by which a typical column errs."""
         return scaled_columns(rises, self._inverse_widths)
 
     def missed(self, matrix: Any, eps: float) -> Array:

@@ -29,10 +29,10 @@ class DenseFactor:
     is_exact = True
 
     def __init__(self, a: Array, r: Array, error: float) -> None:
-        """`error` is the share by which `a` may be wrong. Below it a singular value is zero."""
+        """Below the share `error` of the largest, a singular value counts as zero."""
         projected, triangle = scipy.linalg.qr_multiply(a, r)
         u, values, axes = (part.numpy() for part in svd(torch.from_numpy(triangle)))
-        rank = (values > error * values[0] * np.sqrt(max(a.shape))).sum()
+        rank = (values > error * values[0]).sum()
         self._values, self._axes = values[:rank], axes[:rank]
         self._projected = projected @ u[:, :rank]
 

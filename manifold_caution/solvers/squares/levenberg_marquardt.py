@@ -37,8 +37,7 @@ class LevenbergMarquardt:
 
     def __init__(self, objective: SumOfSquares, run: Run, here: Linearization) -> None:
         self.objective, self.run, self.here = objective, run, here
-        error = objective.eps if objective.has_exact_jacobian else objective.eps ** (2 / 3)
-        self._workspace = Workspace(objective.unknowns, error)
+        self._workspace = Workspace(objective.unknowns)
         self.model, self._damping = Model(here, self._workspace, 0.0), 0.0
         self._radius = self._size() or np.sqrt(2 * here.cost)
         self._norm = gradient_norm(here.basis.point, here.egrad)
@@ -66,10 +65,16 @@ class LevenbergMarquardt:
             run.last = self.outcome(Status.RUNNING)
             if run.halt() is not None or run.nit >= run.maxiter or self._norm <= (run.tol or 0.0):
                 return
-            if self._is_worthwhile(y := self._damped_step()):
-                self._try(y)
-            elif not self._try_soft_step():
+            y = self._damped_step()
+            is_slow = (
+                self._damping == self.model.least_damping
+                and self.model.fall(y) < self.here.cost / 2
+            )
+            if (is_slow or not self._is_worthwhile(y)) and self._try_soft_step():
+                continue
+            if not self._is_worthwhile(y):
                 return
+            self._try(y)
 
     def _is_worthwhile(self, y: Array) -> bool:
         is_near = self.objective.has_hessian and self._damping == self.model.least_damping

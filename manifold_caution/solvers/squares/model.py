@@ -40,8 +40,8 @@ GROWTH = 1.1
 class Workspace:
     """What the models of one run share."""
 
-    def __init__(self, unknowns: Unknowns, error: float) -> None:
-        self.unknowns, self.error = unknowns, error
+    def __init__(self, unknowns: Unknowns) -> None:
+        self.unknowns = unknowns
         self._solver, self._fits, self._entries_counted = SparseSolver(), False, 0
 
     def pooled(self, norms: Array) -> Array:
@@ -50,9 +50,9 @@ class Workspace:
         means = np.bincount(groups, norms**2)[groups] / np.bincount(groups)[groups]
         return np.where(self.unknowns.has_basis, np.sqrt(means), norms)
 
-    def factor(self, a: Any, r: Array) -> Any:
+    def factor(self, a: Any, r: Array, error: float, eps: float) -> Any:
         if isinstance(a, np.ndarray):
-            return DenseFactor(a, r, self.error)
+            return DenseFactor(a, r, max(error, eps * np.sqrt(max(a.shape))))  # QR's own rounding
         if a.nnz > GROWTH * self._entries_counted:
             self._fits, self._entries_counted = factor_fits(a, self.unknowns.group_of), a.nnz
         if not (self._fits and a.nnz):
@@ -102,12 +102,14 @@ class Model:
             self._a.data *= np.repeat(self._roots, widths := np.diff(matrix.indptr))
             too_wide = here.omitted | (widths > WIDEST_STORED)
             stored = without_rows(self._a, too_wide)
-        self._factor = workspace.factor(stored, self._roots * here.residuals)
+        self._factor = workspace.factor(
+            stored, self._roots * here.residuals, here.error, here.basis.point.variables.eps
+        )
         self._is_exact = self._factor.is_exact and not (self._projects or too_wide.any())
         # Directions that only the missing rows determine must not swamp the preconditioner.
-        self.shift = workspace.error**0.5 if too_wide.any() or self._projects else 0.0
+        self.shift = here.error**0.5 if too_wide.any() or self._projects else 0.0
         self._is_dense = isinstance(self._factor, DenseFactor)
-        self.least_damping = 0.0 if self._is_dense else LEAST_DAMPING * workspace.error
+        self.least_damping = 0.0 if self._is_dense else LEAST_DAMPING * here.error
         self.gradient = self._restrict(on_host(here.egrad) @ here.basis.vectors / self.scales)
 
     def _project(self, y: Array) -> Array:
@@ -150,9 +152,7 @@ class Model:
         """Return a step with no damping at all, or None if `step` can be one."""
         if self._is_exact and self._is_dense:
             return None
-        return self._iterate(
-            -self.gradient, 0.0, self.least_damping, self.workspace.error, SOFT_STEPS
-        )
+        return self._iterate(-self.gradient, 0.0, self.least_damping, self.here.error, SOFT_STEPS)
 
     def _iterate(
         self, b: Array, damping: float, factored: float, share: float, steps: int

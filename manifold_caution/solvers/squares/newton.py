@@ -117,7 +117,7 @@ def _rescaled(variables: Variables, units: Tensor) -> Variables:
 def finish(objective: SumOfSquares, model: Model, run: Run) -> Outcome:
     """Go on from the model's point. MAX_ITERATIONS may mean only that this round is over."""
     x, allowed = model.here.basis.point.x, min(ITERATIONS, run.maxiter - run.nit)
-    shown = int(run.nit)
+    shown, first = int(run.nit), x.abs()
     if (model.scales > OUTDATED * model.norms)[model.norms > 0].any():
         model = Model(model.here, model.workspace, 0.0)
     units, scale = torch.ones_like(x), 1.0  # a tolerance on the gradient is in the user's own
@@ -154,5 +154,9 @@ def finish(objective: SumOfSquares, model: Model, run: Run) -> Outcome:
             if steps > STALE and (there := objective.linearize(x)).is_finite:
                 cost.model = Model(there, model.workspace, 0.0)
         if pending == FINISHED or (run.halt() is not None and solve.has_started):
-            return outcome(best=pending != FINISHED and run.halted is not Status.CALLBACK)
+            found = outcome(best=pending != FINISHED and run.halted is not Status.CALLBACK)
+            # An entry that has all but vanished was judged in a unit that is now far too large.
+            vanished = (first >= units / 4) & (OUTDATED * found.x.abs() < first) & (units < 1)
+            is_void = found.status == Status.CONVERGED and vanished.any()
+            return found._replace(status=Status.MAX_ITERATIONS) if is_void else found
         evaluated = solve.serve(pending)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import manifold_caution as mc
 
-from .common import machine, parser, peak_bytes, race, table, timm_optimizer
+from .common import count_operators, machine, parser, peak_bytes, race, table, timm_optimizer
 
 Build = Callable[[list[Tensor]], torch.optim.Optimizer]
 
@@ -47,6 +47,49 @@ def stepper(build: Build, shapes: list[tuple[int, ...]], device: str, manifold: 
 
     step.optimizer = optimizer
     return step
+
+
+def sparse_stepper(build: Build, device: str) -> Callable[[], None]:
+    """Return a step on 512 rows of a table, with a gradient as an embedding gives it."""
+    torch.manual_seed(0)
+    table = geoopt.ManifoldParameter(geoopt.Sphere().random(300_000, 16, device=device))
+    rows = torch.randint(len(table), (512,), device=device)
+    (
+        torch.nn.functional.embedding(rows, table, sparse=True)
+        * torch.randn(512, 16, device=device)
+    ).sum().backward()
+    optimizer = build([table])
+
+    def step() -> None:
+        optimizer.step()
+        if device != "cpu":
+            torch.accelerator.synchronize()
+
+    return step
+
+
+def operator_rows() -> list[list[Any]]:
+    """Count on the meta device, which takes the path that a GPU does."""
+    builds: dict[str, tuple[Build, Any]] = {
+        "`AdamW`, plain": (mc.AdamW, None),
+        "`AdamW`, Sphere": (mc.AdamW, mc.Sphere()),
+        "`AdamW`, Stiefel": (mc.AdamW, mc.Stiefel()),
+        "`AdamP`, plain": (mc.AdamP, None),
+        "torch's foreach AdamW": (lambda p: torch.optim.AdamW(p, foreach=True), None),
+    }
+    rows = []
+    for name, (build, manifold) in builds.items():
+        rows.append([name])
+        for depth in (4, 40):
+            model = torch.nn.Sequential(
+                *(torch.nn.Linear(256, 256, device="meta") for _ in range(depth))
+            )
+            model = mc.constrain(model, "*.weight", manifold) if manifold else model
+            for param in model.parameters():
+                param.grad = torch.empty_like(param)
+            (optimizer := build(list(model.parameters()))).step()
+            rows[-1].append(count_operators(optimizer.step))
+    return rows
 
 
 def state_bytes(step: Any) -> int:
@@ -137,12 +180,30 @@ def main() -> None:
     shapes = [(64, 64)] * 1000
     runners = {
         "ours": stepper(mc.AdamW, shapes, device),
-        "torch's default AdamW": stepper(adamw, shapes, device),
+        "torch's fused AdamW": stepper(fused_adamw, shapes, device),
     }
     compare("`AdamW`, 1000 tensors of 64×64", runners)
 
+    shapes = [(768, 8)] * 192
+    runners = {
+        "ours": stepper(mc.AdamW, shapes, device, mc.Stiefel()),
+        "geoopt's, with EuclideanStiefel": stepper(
+            radam, shapes, device, geoopt.EuclideanStiefel()
+        ),
+    }
+    compare("`AdamW`, 192 matrices of 768×8 on Stiefel", runners)
+
+    runners = {
+        "ours": sparse_stepper(lambda p: mc.Cautious(torch.optim.SparseAdam(p)), device),
+        "geoopt's SparseRiemannianAdam": sparse_stepper(geoopt.optim.SparseRiemannianAdam, device),
+    }
+    compare(
+        "`Cautious(SparseAdam)`, 512 rows of 300000×16 on the Sphere", runners, 20 * options.rounds
+    )
+
     table(["step", "ms", "peer", "its ms", "ours is"], rows)
     table(["step", "state / AdamW's", "peak extra host memory / largest tensor"], memory)
+    table(["tensor operators in a step, off the kernels", "4 layers", "40 layers"], operator_rows())
     print(
         f'\nOver 100 steps of "rescale", the true σ₁ was at most {max(errors):.1e} from the radius.'
     )

@@ -61,3 +61,12 @@ def test_imports_point_one_way():
                 target = (node.module or node.names[0].name).split(".")[0]
                 assert LAYERS.index(target) < LAYERS.index(parts[0]), path
                 assert (parts[0], target) not in (("solvers", "optim"), ("optim", "problems")), path
+
+
+def test_private_names_of_torch_and_numba_are_in_one_module():
+    private = re.compile(
+        r"(torch|numba)[\w.]*\._[a-zA-Z]|numba\.core|_nrt|_optimizer_\w+_hooks|_global_\w+_hooks"
+        r"|\._(version|parameters|modules|buffers|orig_mod|local_tensor|cache)\b"
+    )
+    files = (ROOT / "manifold_caution").rglob("*.py")
+    assert [path.name for path in files if private.search(path.read_text())] == ["_private.py"]

@@ -206,7 +206,7 @@ class Cautious(ManifoldOptimizer):
         """Whether a row with no gradient stays as it is, state and all."""
         kind = type(self._owner(group))
         is_plain_sgd = kind is torch.optim.SGD and not (group["momentum"] or group.get("fused"))
-        is_sparse = is_plain_sgd or kind in (torch.optim.SparseAdam, torch.optim.Adagrad)
+        is_sparse = is_plain_sgd or kind is torch.optim.SparseAdam
         return is_sparse and not group.get("weight_decay")
 
 

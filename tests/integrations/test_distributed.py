@@ -13,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
@@ -74,6 +75,25 @@ def error_of(call):
     return ""
 
 
+def viewed_model():
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(6, 6) for _ in range(6)), nn.Linear(6, 1)).double()
+    mc.constrain(model, "[01].weight", mc.Sphere(), view=lambda w: w.T)
+    mc.constrain(model, "[23].weight", mc.Stiefel(), view=lambda w: w.view(3, 2, 6))
+    return mc.constrain(model, "[45].weight", mc.Sphere(), view=lambda w: w.view(6, 2, 3))
+
+
+def count_messages(name, depth, rows):
+    """Return the number of sums over the processes in one step of layers that differ in size."""
+    layers = [nn.Linear(6 + k, 7 + k) for k in range(depth)]
+    model = sharded(mc.constrain(nn.Sequential(*layers), "[024].weight", mc.Sphere()))
+    optimizer = VARIANTS[name](model.parameters())
+    train(model, optimizer, range(1), rows)
+    with patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+        optimizer.step()
+    return all_reduce.call_count
+
+
 def work(rank, folder):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=60), 2, rank)
@@ -112,6 +132,15 @@ def work(rank, folder):
         for name in ("AdamW", "AdamP", "Cautious"):
             train(model, VARIANTS[name](model.parameters()), range(2), rows)
     found["row spheres"] = mc.violations(model)
+    for name in ("AdamW", "AdamP", "SGDP", "Cautious"):
+        model = sharded(viewed_model())
+        train(model, VARIANTS[name](model.parameters()), range(4), rows)
+        found["views", name] = whole(model)
+        found["messages", name] = [count_messages(name, depth, rows) for depth in (2, 6)]
+    model = model_to_train()
+    parallel = nn.parallel.DistributedDataParallel(model)
+    train(parallel, ZeroRedundancyOptimizer(model.parameters(), mc.AdamW, lr=1e-2), range(4), rows)
+    found["zero"] = model.state_dict()
     torch.save(found, f"{folder}/{rank}.pt")
     dist.barrier()  # for the reason in examples/distributed.py
     dist.destroy_process_group()
@@ -159,6 +188,22 @@ def test_two_processes_equal_one_and_resume_at_either_world_size(way, name, rank
     train(resumed, resumed_opt, range(4, 8))
     assert_close(resumed.state_dict(), straight, rtol=0, atol=1e-9)
     assert "rolling" not in name or opt.stats.rollbacks > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "messages"), [("AdamW", 1), ("Cautious", 1), ("AdamP", 2), ("SGDP", 3)]
+)
+def test_views_are_sharded_and_the_sums_of_all_weights_travel_together(name, messages, ranks):
+    alone = viewed_model()
+    train(alone, VARIANTS[name](alone.parameters()), range(4))
+    assert_close(ranks[0]["views", name], alone.state_dict(), rtol=0, atol=1e-9)
+    assert ranks[0]["messages", name] == [messages, messages]
+
+
+def test_a_zero_redundancy_optimizer_equals_one_process(ranks):
+    alone = model_to_train()
+    train(alone, mc.AdamW(alone.parameters(), lr=1e-2), range(4))
+    assert_close([found["zero"] for found in ranks], [alone.state_dict()] * 2, rtol=0, atol=1e-9)
 
 
 def test_row_spheres_gather_no_weights(ranks):

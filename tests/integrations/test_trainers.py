@@ -3,6 +3,7 @@
 import copy
 
 import lightning
+import peft
 import pytest
 import torch
 import transformers
@@ -10,10 +11,11 @@ from torch import nn
 from torch.testing import assert_close
 
 import manifold_caution as mc
-from tests.optim.helpers import OPTIMIZERS, assert_identical, batch, network, train
+from tests.optim.helpers import OPTIMIZERS, assert_identical, batch, muon_and_adamw, network, train
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # the libraries' own advice and deprecations
 every_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
+BUILDERS = OPTIMIZERS | {"Muon and AdamW": muon_and_adamw}
 
 
 class Regression(lightning.LightningModule):
@@ -26,10 +28,10 @@ class Regression(lightning.LightningModule):
         return (self.model(x) - y).square().mean()
 
     def configure_optimizers(self):
-        return OPTIMIZERS[self.name](self.parameters())
+        return BUILDERS[self.name](self.parameters())
 
 
-@every_optimizer
+@pytest.mark.parametrize("name", BUILDERS)
 def test_lightning_trains_and_resumes_as_a_plain_loop_does(name, tmp_path):
     def fit(module, steps, **options):
         quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
@@ -40,7 +42,7 @@ def test_lightning_trains_and_resumes_as_a_plain_loop_does(name, tmp_path):
     fit(Regression(name), 5).save_checkpoint(tmp_path / "last.ckpt")
     resumed, plain = Regression(name, seed=1), network()
     fit(resumed, 10, ckpt_path=tmp_path / "last.ckpt")
-    train(plain, OPTIMIZERS[name](plain.parameters()), range(10))
+    train(plain, BUILDERS[name](plain.parameters()), range(10))
     assert_identical(resumed.model.state_dict(), plain.state_dict())
 
 
@@ -84,6 +86,7 @@ def hugging_face_trainer(model, optimizer, folder):
         OPTIMIZERS["AdamW"],
         OPTIMIZERS["AdamP"],
         OPTIMIZERS["Cautious"],
+        muon_and_adamw,
         lambda p: mc.Atlas(p, total_steps=20, probe_every=None, safe_step=False),
     ],
 )
@@ -98,6 +101,24 @@ def test_the_hugging_face_trainer_trains_and_resumes(make, tmp_path):
     again = hugging_face_trainer(resumed, make(resumed.parameters()), tmp_path / "again")
     again.train(resume_from_checkpoint=str(tmp_path / "checkpoint-10"))
     assert_identical(resumed.state_dict(), model.state_dict())
+
+
+def test_lora_on_stiefel_trains_and_resumes_through_peft_and_the_trainer(tmp_path):
+    def fit(folder, **options):
+        base = mc.unconstrain(language_model())
+        model = peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
+        mc.constrain(model, "*.lora_A.*.weight", mc.Stiefel())
+        optimizer = mc.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-2)
+        hugging_face_trainer(model, optimizer, folder).train(**options)
+        return model
+
+    model = fit(tmp_path)
+    resumed = fit(tmp_path / "again", resume_from_checkpoint=str(tmp_path / "checkpoint-10"))
+    assert_identical(resumed.state_dict(), model.state_dict())
+    for layer in (module for module in model.modules() if hasattr(module, "lora_A")):
+        a = layer.lora_A["default"].weight
+        assert_close(a @ a.T, torch.eye(2))
+        assert layer.lora_B["default"].weight.abs().max() > 1e-2
 
 
 def test_the_hugging_face_trainers_own_optimizer_is_refused(tmp_path):

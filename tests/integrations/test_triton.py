@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 import manifold_caution as mc
 from manifold_caution.kernels import Plan, Rule, cuda, dispatch, plan
+from manifold_caution.weights import weight
 from tests.kernels.cases import TABLE, run
 from tests.optim.helpers import on
 
@@ -23,7 +24,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 def launched(monkeypatch):
     """Send fused steps to Triton, and list them."""
     if DEVICE == "cpu":
-        monkeypatch.setattr(dispatch, "backend_for", lambda x, fused: "cuda" if fused else None)
+        monkeypatch.setattr(weight, "backend_for", lambda _, __, fused: "cuda" if fused else None)
     steps = []
     monkeypatch.setattr(dispatch, "backend", lambda name: steps.append(name) or cuda)
     return steps

@@ -21,6 +21,12 @@ OPTIMIZERS = {
 }
 
 
+def muon_and_adamw(params):
+    params = list(params)
+    matrices, others = ([p for p in params if (p.ndim == 2) == wanted] for wanted in (True, False))
+    return mc.Cautious([torch.optim.Muon(matrices, lr=1e-2), torch.optim.AdamW(others, lr=1e-2)])
+
+
 def on(manifold, *shape, dtype=torch.float64):
     return geoopt.ManifoldParameter(manifold.random(*shape, dtype=dtype))
 

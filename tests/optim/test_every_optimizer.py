@@ -162,7 +162,7 @@ def test_half_precision_weights_track_the_float32_run(make, dtype):
 @every_optimizer
 def test_a_parameter_off_its_manifold_is_named_with_the_cure(make):
     bad = geoopt.ManifoldParameter(torch.randn(20, 10), mc.Stiefel())
-    with pytest.raises(ValueError, match=r"encoder\.proj is not on Stiefel\(\) \(max.*projx"):
+    with pytest.raises(ValueError, match=r"encoder\.proj is not on Stiefel\(\) \(max.*project"):
         make([("encoder.proj", bad)])
     with pytest.raises(ValueError, match=r"Parameter 1 of group 0, of shape \(20, 10\), is not on"):
         make([nn.Parameter(torch.ones(1)), bad])
@@ -175,7 +175,7 @@ def test_a_weight_set_off_its_manifold_later_stops_the_step_before_any_change(ma
     train(model, opt, range(2))
     nn.init.normal_(model[4].weight)
     before = snapshot(model, opt)
-    with pytest.raises(ValueError, match=r"4\.weight is not on SpectralSphere.*constrain\(\)"):
+    with pytest.raises(ValueError, match=r"4\.weight is not on SpectralSphere.*project\("):
         train(model, opt, [2])
     assert_identical(snapshot(model, opt), before)
 

@@ -1,6 +1,10 @@
 """AdamW, AdamP and SGDP against timm, torch and the paper's formulas."""
 
 import copy
+import re
+import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import geoopt
 import pytest
@@ -50,6 +54,19 @@ def test_they_follow_timm_to_rounding(fused, caution, nesterov, name, extra, dty
     ours = getattr(mc, name)(weights(dtype), **options, fused=fused)
     assert_close(run(ours, range(20)), run(theirs, range(20)), rtol=0, atol=atol)
     assert_close(ours.state_dict()["state"], theirs.state_dict()["state"], rtol=0, atol=atol)
+
+
+@pytest.mark.parametrize("name", ["adamp", "cadamp", "sgdp", "csgdp"])
+def test_the_manuals_match_for_each_of_timms_names(name, monkeypatch):
+    # timm's factory imports its models, which need torchvision, for a function that is not used.
+    monkeypatch.setitem(sys.modules, "timm.models", SimpleNamespace(group_parameters=None))
+    theirs = timm_optimizer("_optim_factory").create_optimizer_v2(
+        weights(), name, lr=0.01, weight_decay=0.1
+    )
+    manual = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
+    call = re.search(rf'\| `"{name}"` \| `(.*?)`', manual)[1].replace("params", "params, 0.01")
+    ours = eval(call[:-1] + ", weight_decay=0.1)", {"mc": mc, "params": weights()})
+    assert_close(run(ours, range(10)), run(theirs, range(10)), rtol=0, atol=1e-12)
 
 
 @pytest.mark.parametrize("caution", [True, False])

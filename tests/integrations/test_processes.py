@@ -1,0 +1,68 @@
+"""What only a new process shows: the import, Numba's cache, and its pool of threads."""
+
+import os
+import subprocess
+import sys
+
+from tests.test_project import ROOT
+
+STEP = """
+import torch, manifold_caution as mc
+def step(size):
+    p = torch.nn.Parameter(torch.ones(size))
+    p.grad = torch.ones(size)
+    mc.AdamW([p], lr=0.5, weight_decay=0).step()
+    assert torch.allclose(p, torch.tensor(0.5))
+"""
+
+
+def run(code, *flags, **environment):
+    command = [sys.executable, *flags, "-c", code]
+    done = subprocess.run(
+        command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_the_import_is_silent_and_leaves_the_filters():
+    code = "import warnings, scipy.optimize, torch; before = warnings.filters[:]\n"
+    run(code + "import manifold_caution; assert warnings.filters == before", "-W", "error")
+
+
+def test_a_damaged_cache_is_written_again(tmp_path):
+    code = "import numpy as np\nfrom manifold_caution.kernels.graphs import fill_is_within as f\n"
+    code += "assert f(np.arange(2), np.arange(1), 1.0, 1.0)\n"
+    run(code, NUMBA_CACHE_DIR=str(tmp_path))
+    for pattern in ("*.nbc", "*.nbi"):
+        (file,) = tmp_path.rglob(pattern)
+        file.write_bytes(file.read_bytes()[:50])
+        run(code, NUMBA_CACHE_DIR=str(tmp_path))
+        run(code + "assert f.stats.cache_hits", NUMBA_CACHE_DIR=str(tmp_path))
+
+
+def test_everything_runs_with_no_folder_for_a_cache():
+    read_only = """
+import numba.core.caching as caching
+def refuse(self):
+    raise PermissionError
+caching._CacheLocator.ensure_cache_path = refuse
+"""
+    run(read_only + STEP + "step(3); assert mc.minimize(sum, [1, 2], mc.Sphere()).success")
+
+
+def test_a_small_step_starts_no_pool_and_none_fixes_how_processes_start():
+    code = """
+import multiprocessing, os, numba, numpy as np
+torch.set_num_threads(2)
+step(3)
+if not (child := os.fork()):
+    @numba.njit(parallel=True)
+    def total(a):
+        return (2 * a).sum()
+    os._exit(int(total(np.ones(1000)) != 2000))
+assert os.waitpid(child, 0)[1] == 0
+step(100_000)
+assert torch.get_num_threads() == 2
+multiprocessing.set_start_method("spawn")
+"""
+    run(STEP + code)

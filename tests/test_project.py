@@ -32,6 +32,7 @@ LAYERS = [
     "checks",
     "_checkpoints",
 ]
+SOLVING, TRAINING = {"problems", "solvers"}, {"weights", "optim"}
 
 
 def examples(page):
@@ -60,7 +61,7 @@ def test_imports_point_one_way():
             ):
                 target = (node.module or node.names[0].name).split(".")[0]
                 assert LAYERS.index(target) < LAYERS.index(parts[0]), path
-                assert (parts[0], target) not in (("solvers", "optim"), ("optim", "problems")), path
+                assert not ({parts[0], target} & SOLVING and {parts[0], target} & TRAINING), path
 
 
 def test_private_names_of_torch_and_numba_are_in_one_module():

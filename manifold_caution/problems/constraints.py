@@ -89,7 +89,9 @@ class Function:
             parts = [_dense(part).to(x) for part in self._given(x)]
             return torch.cat(parts, -1)
         values, pullback = self.linearize(x)
-        return torch.stack([pullback(w) for w in torch.eye(len(values)).to(values)])
+        return torch.stack(
+            [pullback(w) for w in torch.eye(len(values), device=values.device).to(values)]
+        )
 
     def check_orientation(self, x: Tensor) -> None:
         """Refuse a transposed Jacobian whose shape does not give it away, as a square one's."""
@@ -238,8 +240,8 @@ class Constraint:
         like = self.variables.given
         return Rows(
             torch.tensor(np.r_[first, second], device=like.device),
-            torch.tensor(np.r_[np.ones(len(first)), -np.ones(len(second))]).to(like),
-            torch.tensor(np.concatenate([low[..., first], high[..., second]], -1)).to(like),
+            torch.from_numpy(np.r_[np.ones(len(first)), -np.ones(len(second))]).to(like),
+            torch.from_numpy(np.concatenate([low[..., first], high[..., second]], -1)).to(like),
             torch.tensor(~equal[np.r_[first, second]], device=like.device),
         )
 

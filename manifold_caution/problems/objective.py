@@ -50,7 +50,9 @@ class Differentiable:
 
     def on_arrays(self, points: np.ndarray, costs: np.ndarray | None) -> np.ndarray:
         """Return the gradients at the rows of a float64 array, and fill `costs` if it is given."""
-        x = torch.tensor(points if self.variables.lanes else points[0], dtype=self.variables.dtype)
+        x = torch.tensor(
+            points if self.variables.lanes else points[0], dtype=self.variables.dtype, device="cpu"
+        )
         if costs is None:
             gradient = self.gradient(x)
         else:

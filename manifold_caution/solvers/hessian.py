@@ -26,7 +26,7 @@ class Hessian(scipy.sparse.linalg.LinearOperator):
         super().__init__(np.float64, (len(x), len(x)))
 
     def _tangent(self, c: Any) -> Tensor:
-        flat = torch.tensor(np.ravel(c).astype(np.float64)).to(self._point.x)
+        flat = torch.from_numpy(np.ravel(c).astype(np.float64)).to(self._point.x)
         return self._point.each("face", flat, self._egrad)
 
     @geometry()

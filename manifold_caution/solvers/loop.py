@@ -185,7 +185,7 @@ class Solve:
         running = status == RUNNING
         if best and (worse := running & (cost > field("best_cost"))).any():
             x = torch.where(
-                torch.as_tensor(worse).to(x.device)[..., None], self.geometry.read(X_BEST), x
+                torch.as_tensor(worse, device=x.device)[..., None], self.geometry.read(X_BEST), x
             )
             cost, norm = (
                 np.where(worse, field("best_cost"), cost),

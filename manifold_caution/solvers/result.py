@@ -156,7 +156,7 @@ def for_user(variables: Variables, values: Lanes) -> Any:
     """Return a Python number for one problem, and for a batch an array or tensor as `x0` was."""
     if not variables.lanes:
         return np.asarray(values).item()
-    return np.array(values) if variables.numpy else torch.tensor(np.array(values))
+    return np.array(values) if variables.numpy else torch.from_numpy(np.array(values))
 
 
 def _span(values: Any, spec: str) -> str:

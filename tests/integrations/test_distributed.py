@@ -13,7 +13,6 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
@@ -137,6 +136,8 @@ def work(rank, folder):
         train(model, VARIANTS[name](model.parameters()), range(4), rows)
         found["views", name] = whole(model)
         found["messages", name] = [count_messages(name, depth, rows) for depth in (2, 6)]
+    from torch.distributed.optim import ZeroRedundancyOptimizer  # whose import warns
+
     model = model_to_train()
     parallel = nn.parallel.DistributedDataParallel(model)
     train(parallel, ZeroRedundancyOptimizer(model.parameters(), mc.AdamW, lr=1e-2), range(4), rows)

@@ -378,12 +378,17 @@ def test_steps_past_the_end_warn_once_and_keep_the_last_rate():
     assert (len(caught), later.phase, later.lr) == (1, 3, last.lr)
 
 
+class NoSecondDerivative(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: 2 * x)
+    backward = staticmethod(torch.autograd.function.once_differentiable(lambda ctx, grad: 2 * grad))
+
+
 def test_failures_are_explained_and_change_nothing():
     model = network()
     opt, x = mc.Atlas(model.parameters(), total_steps=9, sam=True), torch.randn(4, 6)
     before = copy.deepcopy(model.state_dict())
     with pytest.raises(RuntimeError, match=r"(?s)differentiate the loss twice.*probe_every=None"):
-        run(opt, lambda: torch.pdist(model(x)).sum(), 1)
+        run(opt, lambda: NoSecondDerivative.apply(model(x)).sum(), 1)
     with pytest.raises(TypeError, match="must return the loss"):
         opt.step(lambda: model(x).sum().backward())
     with pytest.raises(RuntimeError, match="did not call backward"):

@@ -261,3 +261,20 @@ def test_no_state_is_in_float64_which_some_devices_lack(name):
         v for state in optimizer.state.values() for v in state.values() if torch.is_tensor(v)
     ]
     assert {tensor.dtype for tensor in tensors} == {torch.float32}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"method": "atlas", "maxiter": 20},
+        {"method": "momentum"},
+        {"jac": "3-point"},
+        {"constraints": {"type": "ineq", "fun": lambda x: x[0] - 0.5}},
+        {"method": "lbfgs", "constraints": {"type": "eq", "fun": lambda x: x[0] - 0.5}},
+    ],
+)
+def test_solvers_ignore_the_default_device(settings):
+    c = torch.arange(3.0, 0, -1, dtype=torch.float64)
+    expected = mc.minimize(lambda x: x @ c, c, mc.Sphere(), **settings)
+    with torch.device("meta"):
+        assert_identical(mc.minimize(lambda x: x @ c, c, mc.Sphere(), **settings).x, expected.x)

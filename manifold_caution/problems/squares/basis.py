@@ -51,13 +51,13 @@ def _span(block: Block, space: TangentSpace, differenced: bool) -> Span:
 
 def _dimension(space: TangentSpace, size: int) -> int:
     """Return the trace of the projection at a point that has `size` real entries."""
-    shape, trace = real_view(space.x).shape, 0
+    shape, trace = real_view(space.x).shape, space.x.real.new_zeros(())
     for k in range(size):
         axis = space.x.real.new_zeros(shape.numel() // size, size)
         axis[:, k] = 1
         image = space.project(from_real_view(axis.view(shape), space.x))
-        trace = trace + real_view(image).reshape(-1, size)[:, k]  # type: ignore[assignment]
-    return round(float(torch.as_tensor(trace).max()))
+        trace = trace + real_view(image).reshape(-1, size)[:, k]
+    return round(float(trace.max()))
 
 
 def _orthonormal_tangents(space: TangentSpace, count: int) -> list[Tensor]:

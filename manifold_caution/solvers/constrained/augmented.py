@@ -62,7 +62,7 @@ class Gauge:
         self.units = torch.where((units > 0) & units.isfinite(), units, 1)
 
     def column(self, lanes: Lanes) -> Tensor:
-        return torch.tensor(np.asarray(lanes)).to(self.point.x)[..., None]
+        return torch.from_numpy(np.array(lanes)).to(self.point.x)[..., None]
 
     def random_step(self, length: Lanes, seed: int) -> Tensor:
         noise = seeded_normal(self.point.x, 10 + seed)

@@ -174,7 +174,7 @@ def _frame(block: Block, space: TangentSpace, is_free: Array) -> tuple[Array, Ar
         # A scale that is too long costs a few halvings. One that is too short could end the run.
         basis = np.eye(block.length)[:, is_free]
         return basis, basis, np.maximum(magnitudes[is_free], 1), np.full(basis.shape[1], True)
-    axes = torch.eye(block.length).to(real_view(space.x))
+    axes = torch.eye(block.length, device="cpu").to(real_view(space.x))
     if block.is_complex:
         axes = torch.view_as_complex(axes.reshape(block.length, -1, 2))
     projected = [space.project(axis.reshape(block.shape)) for axis in axes]

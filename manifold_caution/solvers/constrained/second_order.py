@@ -113,7 +113,9 @@ class Curvature:
                 least = z @ vectors[:, 0]
             else:  # a mixture of all the flat directions, along which a higher term may descend
                 flat = vectors[:, values <= self.noise + self.truncation]
-                mixture = flat @ on_host(seeded_normal(torch.empty(flat.shape[1]), seed=3))
+                mixture = flat @ on_host(
+                    seeded_normal(torch.empty(flat.shape[1], device="cpu"), seed=3)
+                )
                 least = z @ mixture / np.linalg.norm(mixture)
             margin = model.problem.gradient_eps**0.5 * model.units
             blockers = [touching & (model.jacobian @ way < -margin) for way in (least, -least)]
@@ -140,7 +142,7 @@ def _inward(model: Model, steps: Array) -> Array:
 def rounding_neighbours(model: Model, lengths: Array) -> list[Model]:
     """Return models a few units in the last place away, which differ from this one by noise."""
     size = NUDGE * model.problem.eps * lengths
-    draws = on_host(seeded_normal(torch.empty(NOISE_SAMPLES, len(lengths)), seed=4))
+    draws = on_host(seeded_normal(torch.empty(NOISE_SAMPLES, len(lengths), device="cpu"), seed=4))
     neighbours = (Model(Sample(model.problem, model.retract(size * draw))) for draw in draws)
     return [there for there in neighbours if there.is_finite]
 

@@ -62,11 +62,13 @@ class Cascade:
         here, steps = geometry.here(), geometry.cautious_steps()
         if not self._step:
             strength = np.maximum(field("greatest_curvature"), field("norm") / field("extent"))
-            self._unit = torch.as_tensor(np.where(strength > 0, strength / CURVATURE, 1.0))
+            self._unit = torch.as_tensor(
+                np.where(strength > 0, strength / CURVATURE, 1.0), device="cpu"
+            )
             self._trace, self._backoff = torch.zeros_like(self._unit), torch.ones_like(self._unit)
             self._moments = [cascade.first_moments(s.space.x, s.batch_dims) for s in steps]
             self._slow = here.x
-        self._commit(field, torch.as_tensor(active))
+        self._commit(field, torch.as_tensor(active, device="cpu"))
         due = options["lookahead"] and self._step % options["lookahead_steps"] == 0
         geometry.states["averaging"] = averaging = due and self._averaged < self._step
         if averaging:
@@ -98,7 +100,7 @@ class Cascade:
         if self._proposed is None:
             return
         # No backoff can save an uphill step. Its moments are kept, so that the momentum turns.
-        kept = torch.as_tensor(field("accepted") | field("uphill")) & active
+        kept = torch.as_tensor(field("accepted") | field("uphill"), device="cpu") & active
         following = safeguards.next_backoff(self._backoff, kept)
         self._backoff = torch.where(active, following, self._backoff)
         for moments, new in zip(self._moments, self._proposed, strict=True):

@@ -182,7 +182,10 @@ def _run(
     all_x, all_g, all_first, all_second, all_u, all_sums, spares = work
     real, count, parts = all_x.dtype.type, len(all_sums), -(-plan.length // SEGMENT)
     hopeful = parts == 1
-    for segment in range(count * thread // threads, count * (thread + 1) // threads):
+    begin, end = count * thread // threads, count * (thread + 1) // threads
+    for index in range(begin, end):
+        # The last sweep goes backwards, to start on what the one before has left in cache.
+        segment = begin + end - 1 - index if stages == APPLY else index
         point, part = divmod(segment, parts)
         low = point * plan.length + part * SEGMENT
         high = min(low + SEGMENT, (point + 1) * plan.length)
@@ -298,7 +301,7 @@ def _step_each(
     rule: Rule,
     plan: Plan,
 ) -> None:
-    """Step each tensor of the `table`, whose rows hold four addresses and a size."""
+    """Step each tensor of the `table`, whose rows hold four addresses, a size and a place."""
     update, sums, spares = scratch
     for k in range(len(table)):
         size = table[k, 4]
@@ -308,7 +311,8 @@ def _step_each(
         first = numba.carray(_pointer(table[k, 2]), size, update.dtype)
         second = numba.carray(_pointer(table[k, 3]), size, update.dtype)
         work = x, g, first, second, update, sums[: size // length * -(-length // SEGMENT)], spares
-        counts[0, k], counts[1, k] = _step(
+        place = table[k, 5]
+        counts[0, place], counts[1, place] = _step(
             sweep, work, rule, Plan(plan.geometry, length, *plan[2:])
         )
 
@@ -330,22 +334,22 @@ def _step_in_threads(table: Array, scratch: tuple, counts: Array, rule: tuple, p
 def step(batch: list[tuple[torch.Tensor, ...]], rule: Rule, plan: Plan) -> Array:
     """Take the step on each (x, g, first, second), which share one order. Return the counts."""
     dtype = np.float32 if batch[0][0].dtype is torch.float32 else np.float64
-    places = [
-        (x.data_ptr(), g.data_ptr(), m.data_ptr(), v.data_ptr(), x.numel()) for x, g, m, v in batch
+    rows = [
+        (x.data_ptr(), g.data_ptr(), m.data_ptr(), v.data_ptr(), x.numel(), k)
+        for k, (x, g, m, v) in enumerate(batch)
     ]
-    table, counts = np.array(places, np.int64), np.empty((2, len(batch)))
-    for chosen in (small := table[:, 4] < SMALLEST_THREADED, ~small):
-        if not chosen.any():
+    counts = np.empty((2, len(rows)))
+    for is_large in (False, True):
+        if not (table := [row for row in rows if (row[4] >= SMALLEST_THREADED) == is_large]):
             continue
-        size, found = int(table[chosen, 4].max()), np.empty((2, chosen.sum()))
+        size = max(row[4] for row in table)
         length = plan.length or size
         with numba_threads(size) as threads:
             sums = np.empty((size // length * -(-length // SEGMENT), 8), dtype)
             # Of a large tensor's update, the end is not stored, so that all this is smaller than x.
             spare = min(length, SEGMENT) if size > 8 * SEGMENT else 0
-            stored = max(size - sums.size - (threads + 1) * spare, 0) if spare else size
+            stored = max(size - sums.size - (threads + 2) * spare, 0) if spare else size
             scratch = np.empty(stored, dtype), sums, np.empty((threads, spare), dtype)
             run = _step_alone if threads == 1 else _step_in_threads
-            run(table[chosen], scratch, found, tuple(rule), tuple(plan))
-        counts[:, chosen] = found
+            run(np.array(table, np.int64), scratch, counts, tuple(rule), tuple(plan))
     return counts

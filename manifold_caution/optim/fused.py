@@ -118,7 +118,7 @@ class FusedOptimizer(ManifoldOptimizer):
     def _tensors(self, batch: Batch) -> list[Tensors]:
         """Return the values, the gradients and each kind of buffer."""
         values = masters.values_of(batch.weights, batch.states)
-        grads = [weight.gradient() for weight in batch.weights]
+        grads = masters.gradients_of(batch.weights)
         columns: list[Tensors] = [
             values,
             foreach.neg(grads) if batch.group.get("maximize") else grads,

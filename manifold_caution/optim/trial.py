@@ -52,7 +52,7 @@ class Trial:
             self.weights[0].layout(self.mask),
             masters.values_of(self.weights, self._states),
         )
-        grads = [layout.stored(weight.gradient()) for weight in self.weights]
+        grads = list(map(layout.stored, masters.gradients_of(self.weights)))
         return layout, tensors, list(map(layout.stored, tensors)), grads
 
     @property

@@ -28,16 +28,14 @@ def values_of(weights: list[Weight], states: list[State]) -> list[Tensor]:
         for weight, state in zip(weights, states, strict=True)
     ]
     # Where the parameter is not the rounded copy, someone has set it since the last step.
-    by_shape = defaultdict(list)
-    for weight, master in zip(weights, masters, strict=True):
-        if len(weights) == 1 or weight.under_a_metric or is_sharded(master):
+    if len(weights) == 1 or weights[0].under_a_metric or is_sharded(params[0]):
+        for weight, master in zip(weights, masters, strict=True):
             kept = rounded(weight, master) == weight.param
             master.copy_(torch.where(kept, master, weight.param.to(dtype)))
-        else:
-            by_shape[master.shape].append((master, weight.param))
-    for pairs in by_shape.values():
-        like, shown = zip(*pairs, strict=True)
-        master, param = torch.stack(like), torch.stack(shown)
+        return masters
+    for indices in _by_shape(masters):
+        like = [masters[k] for k in indices]
+        master, param = torch.stack(like), torch.stack([params[k] for k in indices])
         foreach.copy_(like, torch.where(master.to(param) == param, master, param).unbind())
     return masters
 
@@ -53,6 +51,27 @@ def value_at(weight: Weight, state: State, rows: Tensor) -> Tensor:
     master, shown = state["master"], weight.param[rows]
     kept = weight.manifold.rounded(master[rows], shown.dtype) == shown
     return master.index_copy_(0, rows, torch.where(kept, master[rows], shown))
+
+
+def gradients_of(weights: list[Weight]) -> list[Tensor]:
+    """Return like weights' gradients, as `Weight.gradient` does, but widened all at once."""
+    grads: Any = [weight.param.grad for weight in weights]
+    is_plain = has_master(weights[0]) and all(type(g) is Tensor and not g.is_sparse for g in grads)
+    if len(grads) == 1 or not is_plain or any(w.indirect_gradient is not None for w in weights):
+        return [weight.gradient() for weight in weights]
+    dtype = working_dtype(weights[0].param.dtype)
+    for indices in _by_shape(grads):
+        widened = torch.stack([grads[k] for k in indices]).to(dtype)
+        for k, grad in zip(indices, widened.unbind(), strict=True):
+            grads[k] = grad
+    return grads
+
+
+def _by_shape(tensors: list[Tensor]) -> list[list[int]]:
+    found = defaultdict(list)
+    for k, tensor in enumerate(tensors):
+        found[tensor.shape].append(k)
+    return list(found.values())
 
 
 def _first_master(weight: Weight) -> Tensor:

@@ -89,10 +89,7 @@ def test_ten_times_the_layers_take_no_more_of_our_operators_and_none_waits(manif
 
     # On the meta device, reading a value is an error.
     few, many = (count_operators(layers(n, manifold, make, "meta", dtype).step) for n in (4, 40))
-    assert many <= (
-        few if (name, dtype) != ("Cautious", None) and dtype == torch.float32 else 10 * few
-    )
-    assert many <= 2 * few or dtype == torch.bfloat16
+    assert many == few
 
 
 @pytest.mark.parametrize("manifold", [None, mc.Stiefel])

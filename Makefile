@@ -11,9 +11,10 @@ test: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal --part quick
 
 integrations: .venv/extras
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal --part rest
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile tests/integrations/test_*.py
 
 tutorials: .venv/extras

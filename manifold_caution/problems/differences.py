@@ -64,7 +64,8 @@ class Lengths(NamedTuple):
     def at(cls, point: Point, eps: float) -> "Lengths":
         least = smallest_lengths(point)
         rounding = LEAST_UNITS * eps * np.minimum(abs(on_host(point.x)), 1)
-        return cls(least, np.maximum(eps ** (2 / 3) * least, rounding))
+        unknown = on_host(point.x) == 0  # a zero says nothing of its units
+        return cls(np.where(unknown, SMALLEST, least), np.maximum(eps ** (2 / 3) * least, rounding))
 
 
 class Stencil:
@@ -202,6 +203,8 @@ def retuned(
     length = np.clip(length, lengths.of_function, 1)
     # The error noise / h + third·h² / 6 is least at this step.
     best = np.cbrt(3 * seen / np.maximum(curvature / length, slope))
+    # Near a cost of zero the noise is less at the centre than beside it, and would allow any step.
+    best = np.maximum(best, eps**0.4 * length)
     best = np.where(np.isfinite(rises), np.where(best > 0, best, share), share / 1e3)
     best = np.clip(best, lengths.of_step, WIDEST)
     return np.where(abs(np.log(best / share)) > np.log(RETUNE), best, share), curvature

@@ -181,7 +181,7 @@ def _run(
     """Run `stages` on one thread's share of the segments."""
     all_x, all_g, all_first, all_second, all_u, all_sums, spares = work
     real, count, parts = all_x.dtype.type, len(all_sums), -(-plan.length // SEGMENT)
-    hopeful = parts == 1
+    rows_pass = parts == 1  # AdamP's test, so far
     begin, end = count * thread // threads, count * (thread + 1) // threads
     for index in range(begin, end):
         # The last sweep goes backwards, to start on what the one before has left in cache.
@@ -191,24 +191,24 @@ def _run(
         high = min(low + SEGMENT, (point + 1) * plan.length)
         x, g, sums = all_x[low:high], all_g[low:high], all_sums[segment]
         first, second, stored = all_first[low:high], all_second[low:high], high <= all_u.size
-        u = all_u[low:high] if stored else spares[thread]
+        u = all_u[low:high] if stored else spares[thread][: high - low]
         if stages & MEASURE:
             sums[XX], sums[XG] = _measure(x, g)
         if stages == MEASURE:
             continue
-        # The update is found again if there was no room for it, or a hopeful vote has masked it.
-        lost = not stages & PROPOSE and (not stored or (stages & VOTE and sums[VOTERS] >= 0))
-        if stages & PROPOSE or lost:
+        # The update is found again if there was no room for it, or an early vote has masked it.
+        again = not stages & PROPOSE and (not stored or (stages & VOTE and sums[VOTERS] >= 0))
+        if stages & PROPOSE or again:
             radial = real(sums[XG] * _inverse_square(sums[XX], plan) if plan.feed_tangent else 0)
-            found = _propose(u, x, g, first, second, radial, rule, lost)
-            if not lost:
+            found = _propose(u, x, g, first, second, radial, rule, again)
+            if not again:
                 sums[XU] = found[3]
                 if not plan.feed_tangent:
                     sums[XX], sums[XG], sums[GG] = found[:3]
-        votes = stages & VOTE or (lost and stages & APPLY)
+        votes = stages & VOTE or (again and stages & APPLY)
         if plan.geometry == INVARIANT:
             # While every row passes the test, vote as on spheres: the row is still in cache.
-            votes = hopeful = hopeful and _is_orthogonal(sums, plan.length, plan)
+            votes = rows_pass = rows_pass and _is_orthogonal(sums, plan.length, plan)
         if votes:
             inverse = _inverse_square(sums[XX], plan)
             a, b = (sums[XU] * inverse, sums[XG] * inverse) if inverse != 0 else (0.0, 0.0)
@@ -227,7 +227,7 @@ def _sweep_alone(stages: int, work: Work, alpha: float, rule: Rule, plan: Plan) 
 
 @parallel
 def _sweep_in_threads(stages: int, work: Work, alpha: float, rule: Rule, plan: Plan) -> None:
-    threads = len(work[6])
+    threads = len(work[-1])  # which has a spare segment for each
     for thread in numba.prange(threads):
         _run(np.int64(thread), threads, stages, work, alpha, rule, plan)
 
@@ -304,14 +304,13 @@ def _step_each(
     """Step each tensor of the `table`, whose rows hold four addresses, a size and a place."""
     update, sums, spares = scratch
     for k in range(len(table)):
-        size = table[k, 4]
+        x_at, g_at, first_at, second_at, size, place = table[k]
         length = plan.length or size
-        x = numba.carray(_pointer(table[k, 0]), size, update.dtype)
-        g = numba.carray(_pointer(table[k, 1]), size, update.dtype)
-        first = numba.carray(_pointer(table[k, 2]), size, update.dtype)
-        second = numba.carray(_pointer(table[k, 3]), size, update.dtype)
+        x = numba.carray(_pointer(x_at), size, update.dtype)
+        g = numba.carray(_pointer(g_at), size, update.dtype)
+        first = numba.carray(_pointer(first_at), size, update.dtype)
+        second = numba.carray(_pointer(second_at), size, update.dtype)
         work = x, g, first, second, update, sums[: size // length * -(-length // SEGMENT)], spares
-        place = table[k, 5]
         counts[0, place], counts[1, place] = _step(
             sweep, work, rule, Plan(plan.geometry, length, *plan[2:])
         )

@@ -76,13 +76,12 @@ def _in_one_order(
     strides = x.stride()
     if not x.numel() or not (x.is_contiguous() or _is_dense(shape, strides)) or not suits(strides):
         return None
-    if not (_same_order(first, x) and _same_order(second, x)):
+    if not (x.data_ptr() and _same_order(first, x) and _same_order(second, x)):
         return None
-    return (
-        row
-        if _same_order(g, x) and not g.is_neg()
-        else (x, torch.empty_like(x).copy_(g), first, second)
-    )
+    # Autograd may hand over a negation that it has put off, or zeros that have no memory.
+    if _same_order(g, x) and g.data_ptr() and not g.is_neg():
+        return row
+    return x, torch.empty_like(x).copy_(g), first, second
 
 
 def _same_order(a: Tensor, b: Tensor) -> bool:

@@ -28,15 +28,17 @@ def same_manifold(a: Any, b: Any) -> bool:
     if isinstance(a, list | tuple):
         return len(a) == len(b) and all(map(same_manifold, a, b))
     if hasattr(a, "__dict__") and not callable(a):
-        return same_manifold(_public(a), _public(b))
+        return same_manifold(_attributes(a), _attributes(b))
     return bool(a == b)
 
 
-def _public(value: Any) -> dict[str, Any]:
-    """Return the attributes that are not caches."""
-    return {key: v for key, v in vars(value).items() if key[0] != "_" and key not in _BOOKKEEPING}
+def _attributes(value: Any) -> dict[str, Any]:
+    """Return the attributes that are not known to be caches."""
+    is_known = type(value).__module__.partition(".")[0] in ("manifold_caution", "geoopt")
+    found = {key: v for key, v in vars(value).items() if key not in _BOOKKEEPING}
+    return {key: v for key, v in found.items() if not (is_known and key[0] == "_")}
 
 
 def _settings(module: nn.Module) -> dict[str, Any]:
     parts = module.named_parameters(recurse=False), module.named_buffers(recurse=False)
-    return _public(module) | dict(parts[0]) | dict(parts[1]) | dict(module.named_children())
+    return _attributes(module) | dict(parts[0]) | dict(parts[1]) | dict(module.named_children())

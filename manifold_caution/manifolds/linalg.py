@@ -168,7 +168,8 @@ def orthonormalize_without_waiting(y: Tensor) -> Tensor:
     """Do as `orthonormalize`, with no branch on a value, for which the host would have to wait.
 
     This is shifted Cholesky QR (Fukaya et al., 2020). Each shifted pass cannot fail, and divides
-    the condition number by about 1 / √shift, so that the last pass is accurate.
+    the condition number by about 1 / √shift, so that the last pass is accurate. A matrix whose
+    columns are dependent even after rounding gives NaN.
     """
     y, eps = y / nonzero(largest(y, 2)), torch.finfo(y.dtype).eps
     for shift in (4 * eps, 4 * eps, 0):
@@ -176,7 +177,7 @@ def orthonormalize_without_waiting(y: Tensor) -> Tensor:
         diagonal = gram.diagonal(dim1=-2, dim2=-1)
         diagonal += shift * diagonal.real.sum(-1, keepdim=True)
         y = _cholesky_qr(y, gram)
-    return y
+    return y.where(largest(y.mH @ y - eye_like(gram), 2) <= eps**0.5, torch.nan)
 
 
 def orthonormalize(y: Tensor) -> Tensor:

@@ -163,7 +163,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             raise ValueError(f"{weight.name} cannot take this mask. {error}") from None
 
     def _ready(self, need_grad: bool = True) -> list[Ready]:
-        """Return the weights to step. Any error comes now, before anything has changed."""
+        """Return the weights to step. They and the options are checked before any step."""
         ready = []
         for index, group in enumerate(self.param_groups):
             self._parse_group(group)
@@ -288,7 +288,8 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             if int(index) not in present:
                 raise ValueError(
                     f"{self._weights[params[int(index)]].name} was on {manifold} when the state "
-                    "was saved, and is not constrained now. Call constrain() before loading. To go "
+                    "was saved, and is not constrained now. Call constrain() before loading, and "
+                    "give the optimizer its parameters in the same order. To go "
                     f'on without the constraint, delete the state dict\'s key "{_MANIFOLDS}".'
                 )
         groups, states = [], {}
@@ -309,6 +310,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
                 dtype = working_dtype(value.dtype if key in _OWN_DTYPE else param.dtype)
                 if param.is_floating_point() and dtype != param.dtype:
                     self.state[param][key] = value.to(param.device, dtype, copy=True)
+            _match_memory_order(self.state.get(param, {}), param)
 
     def _merge_options(self, saved: Group, current: Group) -> Group:
         group = {key: value for key, value in current.items() if key != FRAMED} | saved
@@ -334,6 +336,14 @@ class ManifoldOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_weights": self._weights}
+
+
+def _match_memory_order(state: dict[str, Any], param: Tensor) -> None:
+    """Fused steps, torch's too, read a weight and its state in one order."""
+    for key, value in state.items():
+        is_like = type(value) is Tensor and not value.is_sparse and value.shape == param.shape
+        if is_like and value.stride() != param.stride() and not key.startswith(WARM_START):
+            state[key] = torch.empty_like(param, dtype=value.dtype).copy_(value)
 
 
 def _try_users_functions(weight: Weight, mask: Mask) -> None:

@@ -59,9 +59,9 @@ class Cautious(ManifoldOptimizer):
         decoupled_weight_decay: bool | None = None,
         fused: Fused = None,
     ) -> None:
-        members: Any = (
-            optimizer if isinstance(optimizer, list | tuple) and optimizer else [optimizer]
-        )
+        members: Any = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+        if not members:
+            raise ValueError("The list of optimizers is empty.")
         for member in members:
             _check_wrappable(member)
         self.fused, self._weights = parse_fused(fused), {}
@@ -141,6 +141,14 @@ class Cautious(ManifoldOptimizer):
                 "update mixes the shards. Use DistributedDataParallel, or an elementwise optimizer."
             )
         super()._admit(index)
+        if isinstance(owner, torch.optim.Muon):
+            for weight in map(self._weights.__getitem__, group["params"]):
+                if weight.param.ndim == 3 and weight.is_flat and weight.constraint is None:
+                    raise ValueError(
+                        f"{weight.name} may be a stack of matrices or a convolution, which Muon "
+                        "steps differently. Say which, with constrain(module, name, Euclidean(), "
+                        "view=...) and either lambda w: w or lambda w: w.flatten(1)."
+                    )
 
     def _decouples(self, group: Group) -> bool:
         # Among several optimizers, the flag is for those that cannot speak for themselves.

@@ -13,17 +13,13 @@ class Combined(Optimizer):
     """Has the groups of all its `members`, in order, and one state that they all share."""
 
     def __init__(self, members: Sequence[Optimizer]) -> None:
-        seen: set[int] = set()
+        _check_disjoint(members)
         for member in members:
             if len(members) > 1 and type(member).state_dict is not Optimizer.state_dict:
                 raise TypeError(
                     f"{type(member).__name__} saves its state in a way of its own, which would be "
                     "lost among other optimizers. Wrap it in a Cautious of its own."
                 )
-            own = {id(param) for group in member.param_groups for param in group["params"]}
-            if seen & own:
-                raise ValueError("Two of the optimizers have the same parameter. Give it to one.")
-            seen |= own
         self.members = list(members)
         # A scheduler takes an option that it finds here to be in every group.
         common = set.intersection(*(set(member.defaults) for member in members))
@@ -60,7 +56,18 @@ class Combined(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group to the last optimizer."""
         self.members[-1].add_param_group(param_group)
+        try:
+            _check_disjoint(self.members)
+        except ValueError:
+            self.members[-1].param_groups.pop()
+            raise
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for member in self.members:
             step_without_hooks(member)
+
+
+def _check_disjoint(members: Sequence[Optimizer]) -> None:
+    held = [{id(p) for group in member.param_groups for p in group["params"]} for member in members]
+    if sum(map(len, held)) > len(set().union(*held)):
+        raise ValueError("Two of the optimizers have the same parameter. Give it to one.")

@@ -147,7 +147,7 @@ class FusedOptimizer(ManifoldOptimizer):
             values, grads, *buffers = self._tensors(part)
             rows = list(zip(values, grads, buffers[0], buffers[-1], strict=True))
             done, counts = step_in_kernels(
-                first, batch.mask, rows, *batch[4:7], group["fused"], tested
+                first, batch.mask, rows, batch.rule, batch.step, batch.decay, group["fused"], tested
             )
             if done:
                 stepped = part.part(done)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..weights.views import View, as_matrix
+from ..weights.views import Convolution, View, as_matrix
 from ..weights.weight import Weight
 from .steps import State
 from .trial import Trial
@@ -80,8 +80,12 @@ def _under_master(states: dict[Tensor, State], param: Tensor, master: Tensor) ->
 
 def _matrices(weight: Weight) -> View | None:
     """Return the view in which Muon is to see a weight, unless that is the weight as it is."""
-    view = weight.view
-    if weight.constraint is None and weight.is_flat:
+    view, record = weight.view, weight.constraint
+    in_convolution = record is not None and isinstance(record.module(), Convolution)
+    is_unviewed = view.only_reshapes and view.seen == view.shape
+    if (record is None and weight.is_flat) or (
+        in_convolution and is_unviewed and weight.manifold.is_entrywise
+    ):
         view = as_matrix(view.shape)
     is_itself = view.only_reshapes and view.seen == view.shape and len(view.shape) == 2
     return None if is_itself or len(view.seen) < 2 else view

@@ -36,6 +36,8 @@ def step_in_kernels(
     mask = "tangent" if mask == "householder" and weight.is_flat and tested is None else mask
     if (backend := weight.backend(fused)) is None or callable(mask) or mask not in KERNEL_MASKS:
         return [], None
+    if weight.padding_row is not None and not weight.view.rows_hold_points(weight.manifold.ndim):
+        return [], None
     view, flat = view or weight.view, Plan(plan.FLAT, plan.WHOLE, KERNEL_MASKS[mask], step, decay)
     if tested is not None:
         view, keep = as_matrix(view.shape), tested["keep_norm"]

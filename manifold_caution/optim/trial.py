@@ -150,7 +150,7 @@ class RowsTrial(Trial):
         return Layout(values, view), [self._table], [values], [grad.values().to(values.dtype)]
 
     def gradients(self, copied: bool) -> list[Tensor]:
-        (rows,) = self._tangent_gradients()
+        (rows,) = self._tangent_gradients() if len(self._rows) else self._grads
         settings: Any = {"is_coalesced": True, "check_invariants": False, "device": rows.device}
         return [
             torch.sparse_coo_tensor(
@@ -162,6 +162,8 @@ class RowsTrial(Trial):
         self._table.index_copy_(0, self._rows, values[0])
 
     def finish(self, states: dict[Tensor, State], fused: Fused) -> Step:
+        if not len(self._rows):
+            return None
         self._values = [self._table.index_select(0, self._rows)]
         counts = yield from super().finish(states, fused)
         if self._moves:
@@ -176,8 +178,6 @@ class RowsTrial(Trial):
         (weight,) = self.weights
         if masters.has_master(weight):
             states[weight.param]["master"] = self._table
-            rows = weight.manifold.rounded(
-                self.layout.unwrap(self._table[self._rows]), weight.param.dtype
-            )
-            weight.param.index_copy_(0, self._rows, self.layout.wrap(rows))
+            rows = masters.rounded_rows(weight, self._table[self._rows])
+            weight.param.index_copy_(0, self._rows, rows)
         weight.mark_checked()

@@ -89,7 +89,7 @@ class Sharded(Distributed):
 
     def __init__(self, param: Any, point: tuple[int, ...]) -> None:
         super().__init__(param, rows_view(local_shard(param).shape, point))
-        split = [axis for axis, placement in enumerate(param.placements) if placement.is_shard()]
+        split = [axis for axis, p in enumerate(param.placements) if not p.is_replicate()]
         self.groups = tuple(map(param.device_mesh.get_group, split))
 
 
@@ -104,9 +104,10 @@ def whole_layout(param: Tensor, view: View) -> Layout:
 
 def layout_by_rows(param: Any, view: View, ndim: int) -> Layout:
     """Return a layout for a step that needs only sums over the points, which have `ndim` axes."""
-    by_rows = is_sharded(param) and all(p.is_replicate() or p.is_shard(0) for p in param.placements)
-    if by_rows and view.rows_hold_points(ndim):
-        return Sharded(param, view.point(ndim))
+    if is_sharded(param) and view.rows_hold_points(ndim):
+        by_rows = all(p.is_replicate() or p.is_shard(0) for p in param.placements)
+        if by_rows or not ndim:  # single entries may be split along any axis
+            return Sharded(param, view.point(ndim))
     return whole_layout(param, view)
 
 

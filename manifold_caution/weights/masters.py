@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._private import foreach
 from ..manifolds.linalg import working_dtype
-from .layouts import is_sharded
+from .layouts import is_sharded, rows_view
 from .weight import Weight
 
 State = dict[str, Any]
@@ -49,7 +49,7 @@ def value_at(weight: Weight, state: State, rows: Tensor) -> Tensor:
     if "master" not in state or not has_master(weight):
         return values_of([weight], [state])[0]
     master, shown = state["master"], weight.param[rows]
-    kept = weight.manifold.rounded(master[rows], shown.dtype) == shown
+    kept = rounded_rows(weight, master[rows]) == shown
     return master.index_copy_(0, rows, torch.where(kept, master[rows], shown))
 
 
@@ -86,6 +86,12 @@ def rounded(weight: Weight, value: Tensor) -> Tensor:
         return value.to(weight.param.dtype)
     layout = weight.layout(None)
     return layout.wrap(weight.manifold.rounded(layout.unwrap(value), weight.param.dtype))
+
+
+def rounded_rows(weight: Weight, rows: Tensor) -> Tensor:
+    """Do as `rounded`, for some of a table's rows."""
+    view = rows_view(rows.shape, weight.view.point(weight.manifold.ndim))
+    return view.invert(weight.manifold.rounded(view.apply(rows), weight.param.dtype))
 
 
 def publish(weights: list[Weight], values: list[Tensor], states: list[State], moved: bool) -> None:

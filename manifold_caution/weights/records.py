@@ -44,7 +44,6 @@ class Constraint:
         name: The parameter's name in that module.
         path: The name by which the user knows it.
         manifold: The manifold.
-        revision: How often the constraint has been replaced.
     """
 
     def __init__(self, **state: Any) -> None:
@@ -63,7 +62,6 @@ class Constraint:
         self.name: str = state["name"]
         self.path: str = state.get("path", self.name)
         self.manifold: geoopt.Manifold = state["manifold"]
-        self.revision = 0
         self._view = view and View(*view)  # format 1 has none
         anchor = Anchor(self, id(tensor))
         self._anchor = weakref.ref(anchor)
@@ -74,7 +72,6 @@ class Constraint:
     def replace(self, manifold: geoopt.Manifold, view: View, path: str) -> None:
         """Change the constraint in place, so that optimizers which hold the record see it."""
         self.manifold, self._view, self.path = manifold, view, path
-        self.revision += 1
         registry.add(self)
 
     def view(self, tensor: Tensor) -> View:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 Shape = tuple[int, ...]
+Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d
 
 
 class View(NamedTuple):
@@ -85,7 +86,7 @@ def as_matrix(shape: Shape) -> View:
 
 def default_view(module: nn.Module, leaf: str, shape: Shape, name: str) -> View:
     """Return the view of a matrix, a vector or an ordinary convolution. Nothing else has one."""
-    is_convolution = isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and leaf == "weight"
+    is_convolution = isinstance(module, Convolution) and leaf == "weight"
     if len(shape) <= 2 or is_convolution:
         return as_matrix(shape)
     first, second = (f"{shape[k]} × {math.prod(shape) // max(shape[k], 1)}" for k in (0, 1))
@@ -101,14 +102,15 @@ def default_view(module: nn.Module, leaf: str, shape: Shape, name: str) -> View:
 def traced_view(function: Callable[[Tensor], Tensor], shape: Shape, name: str) -> View:
     """Call the user's `view` once, on the entries' own indices, and return what it did."""
     count = math.prod(shape)
-    indices = _indices(count)
+    indices, middle = _indices(count), count // 2
     try:
-        seen = function(indices.view(shape).clone())
+        seen = function(indices.view(shape) - middle)  # of both signs, so that abs() would show
     except (RuntimeError, IndexError) as error:
         raise ValueError(
             f"The view does not fit {name}, of shape {tuple(shape)}: {error}"
         ) from error
     if isinstance(seen, Tensor) and seen.dtype == indices.dtype and seen.numel() == count:
+        seen = seen + middle
         view = _read_off(seen.flatten(), tuple(shape), tuple(seen.shape))
         if math.prod(view.factors) == count and torch.equal(view.apply(indices.view(shape)), seen):
             return view

@@ -29,7 +29,6 @@ class Weight:
     def __init__(self, param: Tensor, name: str, constraint: Constraint | None) -> None:
         given = getattr(param, "manifold", None) if constraint is None else constraint.manifold
         self.__setstate__({"param": param, "name": name, "constraint": constraint, "_given": given})
-        self._revision = 0 if constraint is None else constraint.revision
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: self.__dict__[key] for key in ("param", "name", "constraint", "_given")}
@@ -44,7 +43,7 @@ class Weight:
         self.is_flat = form is not None and form.kind == "flat"
         self.sphere = form if form is not None and form.kind == "sphere" else None
         self.under_a_metric = not self.manifold.has_ambient_coordinates
-        self._revision, self._view = 0, View.reshaping((-1,), (-1,))
+        self._view = View.reshaping((-1,), (-1,))
         self._geometry = self.manifold.description
         self.manifold_parameters = list(self.manifold.geometry.parameters())
         """Such as a curvature or a scale, whether or not they are trained."""
@@ -75,7 +74,9 @@ class Weight:
         view, ndim = self.view, self.manifold.ndim
         if is_sharded(self.param) or not view.rows_hold_points(ndim) or self.manifold.is_plugged:
             return False
-        # A box's bounds, for one, may differ from row to row.
+        # A box's bounds, for one, may differ from row to row, or be laid out for a view.
+        if not (ndim or self.is_flat or (view.only_reshapes and view.seen == view.shape)):
+            return False
         return self.manifold.fits((1, *(view.point(ndim) or view.shape[1:])))
 
     def likeness(self, mask: Mask, any_shape: bool) -> Hashable:
@@ -101,7 +102,9 @@ class Weight:
 
     def is_under(self, record: Constraint | None) -> bool:
         """Whether this was built from the constraint as it is now."""
-        return record is self.constraint and (record is None or record.revision == self._revision)
+        if record is None or record is not self.constraint:
+            return record is self.constraint
+        return record.manifold is self._given and record.view(self.param) == self.view
 
     def check(self) -> None:
         """Raise an error if the parameter has left its module, or was set off its manifold."""
@@ -141,7 +144,8 @@ class Weight:
 
     def _check_on_manifold(self) -> None:
         cure = (
-            "If it was averaged, loaded or initialised again, call manifold_caution.project(model)."
+            "If it was averaged or initialised again, call manifold_caution.project(model). If it "
+            "was loaded, first check that it has the manifold and the view that it was saved with."
         )
         if self.constraint is None:
             cure = "Start it from manifold.random(...), or call manifold_caution.project(model)."

@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 from torch.testing import assert_close
 
 import manifold_caution as mc
@@ -42,10 +42,10 @@ def model_to_train(seed=0):
     return model
 
 
-def sharded(model):
+def sharded(model, **options):
     mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
-    fully_shard(model[0], mesh=mesh)
-    return fully_shard(model, mesh=mesh)
+    fully_shard(model[0], mesh=mesh, **options)
+    return fully_shard(model, mesh=mesh, **options)
 
 
 def whole(model):
@@ -80,6 +80,10 @@ def viewed_model():
     mc.constrain(model, "[01].weight", mc.Sphere(), view=lambda w: w.T)
     mc.constrain(model, "[23].weight", mc.Stiefel(), view=lambda w: w.view(3, 2, 6))
     return mc.constrain(model, "[45].weight", mc.Sphere(), view=lambda w: w.view(6, 2, 3))
+
+
+def partly_plain_model():
+    return mc.unconstrain(viewed_model(), "[024].weight")
 
 
 def count_messages(name, depth, rows):
@@ -135,6 +139,9 @@ def work(rank, folder):
         model = sharded(viewed_model())
         train(model, VARIANTS[name](model.parameters()), range(4), rows)
         found["views", name] = whole(model)
+        model = sharded(partly_plain_model(), shard_placement_fn=lambda p: Shard(p.ndim - 1))
+        train(model, VARIANTS[name](model.parameters()), range(4), rows)
+        found["columns", name] = whole(model)
         found["messages", name] = [count_messages(name, depth, rows) for depth in (2, 6)]
     from torch.distributed.optim import ZeroRedundancyOptimizer  # whose import warns
 
@@ -199,6 +206,13 @@ def test_views_are_sharded_and_the_sums_of_all_weights_travel_together(name, mes
     train(alone, VARIANTS[name](alone.parameters()), range(4))
     assert_close(ranks[0]["views", name], alone.state_dict(), rtol=0, atol=1e-9)
     assert ranks[0]["messages", name] == [messages, messages]
+
+
+@pytest.mark.parametrize("name", ["AdamW", "AdamP", "SGDP", "Cautious"])
+def test_weights_that_are_split_by_columns_step_as_in_one_process(name, ranks):
+    alone = partly_plain_model()
+    train(alone, VARIANTS[name](alone.parameters()), range(4))
+    assert_close(ranks[0]["columns", name], alone.state_dict(), rtol=0, atol=1e-9)
 
 
 def test_a_zero_redundancy_optimizer_equals_one_process(ranks):

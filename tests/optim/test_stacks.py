@@ -111,6 +111,13 @@ def test_the_retraction_that_never_waits_is_qr(length, dtype):
     assert_close(q[1:], mc.Stiefel().retr(x, length * v)[1:], rtol=0, atol=100 * eps)
 
 
+@pytest.mark.parametrize("length", [1e6, 1e10, 1e25])
+def test_the_retraction_that_never_waits_gives_nan_and_never_a_point_off_the_manifold(length):
+    x = torch.eye(768, 8)
+    q = orthonormalize_without_waiting(x + mc.Stiefel().proju(x, torch.full_like(x, length)))
+    assert q.isnan().all() or (q.T @ q - torch.eye(8)).abs().max() < 4e-4
+
+
 def test_each_weight_has_its_own_share():
     params = [nn.Parameter(torch.zeros(4)) for _ in range(3)]
     optimizer = mc.SGDP(params, momentum=0.9)

@@ -20,7 +20,7 @@ from .methods.conjugate_gradients import (
     begin_solve,
 )
 from .methods.trust_regions import aim, give_up, inner_limit
-from .noise import begin_noise
+from .noise import LAST_DIGITS, begin_noise
 from .state import (
     ACCEPT,
     ITERATE,
@@ -113,7 +113,12 @@ def weigh_step(s: State, w: Vectors) -> None:
 def weigh_slope(s: State, w: Vectors) -> None:
     aim(s, w)
     # The norm alone would not do: noise in stiff directions could hide a soft one's error.
-    s.within_noise = abs(s.slope) <= SIGNIFICANT * s.slope_noise
+    allowed = SIGNIFICANT * s.slope_noise
+    if s.has_model and s.cg_memory <= 1:
+        # A model's step also undoes the rounding of x, which no step can. In many dimensions, those
+        # slopes add up, where noise would cancel.
+        allowed += s.norm * s.resolution / LAST_DIGITS
+    s.within_noise = abs(s.slope) <= allowed
     try_step(s, 1.0, VERDICT_TRIAL)
 
 

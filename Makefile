@@ -19,6 +19,7 @@ integrations: .venv/extras
 
 tutorials: .venv/extras
 	$(BIN)/python tutorials/run_all.py --out build/pictures
+	$(BIN)/python tutorials/run_all.py examples/gallery --out build/pictures
 
 docs: .venv/extras
 	$(BIN)/sphinx-build -q -W --keep-going docs build/site

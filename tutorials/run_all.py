@@ -1,4 +1,4 @@
-"""Run every tutorial, each of which asserts its own claims, and save its picture."""
+"""Run every tutorial or example of a folder. Each asserts its own claims and draws a picture."""
 
 import argparse
 import runpy
@@ -10,19 +10,22 @@ import jupytext
 import matplotlib.pyplot as plt
 import torch
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).resolve().parent
 
 
 def main() -> None:
     arguments = argparse.ArgumentParser(description=__doc__)
-    arguments.add_argument("--out", type=Path, default=HERE / "pictures")
-    folder = arguments.parse_args().out
+    arguments.add_argument("scripts", type=Path, nargs="?", default=HERE)
+    arguments.add_argument("--out", type=Path, help="by default, the scripts' folder of pictures")
+    options = arguments.parse_args()
+    folder = options.out or options.scripts / "pictures"
     folder.mkdir(parents=True, exist_ok=True)
     plt.switch_backend("agg")
     warnings.filterwarnings("error", module="manifold_caution")
     warnings.filterwarnings("ignore", "FigureCanvasAgg is non-interactive")
-    for script in sorted(HERE.glob("[0-9]_*.py")):
-        assert jupytext.read(script).cells[0].cell_type == "markdown", "it must open as a notebook"
+    for script in sorted(set(options.scripts.resolve().glob("*.py")) - {HERE / "run_all.py"}):
+        if script.parent == HERE:
+            assert jupytext.read(script).cells[0].cell_type == "markdown", "it must be a notebook"
         torch.set_default_dtype(torch.float32)
         start = time.perf_counter()
         runpy.run_path(str(script))

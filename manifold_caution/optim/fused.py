@@ -50,6 +50,13 @@ class Batch(NamedTuple):
         )
 
 
+def with_caution(mask: Mask, caution: bool | None) -> Mask:
+    """Return the mask after timm's flag, which turns it on or off unless it is None."""
+    if caution is None:
+        return mask
+    return (mask or "tangent") if caution else None
+
+
 class FusedOptimizer(ManifoldOptimizer):
     """A `Rule` for the update, run by a kernel where one fits and by plain torch elsewhere."""
 
@@ -67,9 +74,7 @@ class FusedOptimizer(ManifoldOptimizer):
         raise NotImplementedError
 
     def _parse_group(self, group: Group) -> None:
-        caution = group.pop("caution", None)  # timm's flag
-        if caution is not None:
-            group["mask"] = (group["mask"] or "tangent") if caution else None
+        group["mask"] = with_caution(group["mask"], group.pop("caution", None))
         super()._parse_group(group)
         group["fused"] = parse_fused(group["fused"])
         for name in ("lr", "eps", "weight_decay", "delta", "wd_ratio"):

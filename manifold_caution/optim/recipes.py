@@ -9,7 +9,7 @@ from .._private import foreach as each
 from ..caution import Mask
 from ..kernels import Fused, Rule, plan
 from .base import Group
-from .fused import FusedOptimizer
+from .fused import FusedOptimizer, with_caution
 from .steps import State
 
 
@@ -118,7 +118,13 @@ class AdamP(_Adam):
         fused: Fused = None,
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        options = _projection_options(delta, wd_ratio, caution, mask, keep_norm, fused)
+        options: Group = {
+            "delta": delta,
+            "wd_ratio": wd_ratio,
+            "keep_norm": keep_norm,
+            "fused": fused,
+        }
+        options["mask"] = with_caution(mask, caution)
         super().__init__(params, {**defaults, "nesterov": nesterov, **options})
 
 
@@ -150,7 +156,13 @@ class SGDP(FusedOptimizer):
     ) -> None:
         defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "eps": eps}
         defaults |= {"weight_decay": weight_decay, "nesterov": nesterov}
-        options = _projection_options(delta, wd_ratio, caution, mask, keep_norm, fused)
+        options: Group = {
+            "delta": delta,
+            "wd_ratio": wd_ratio,
+            "keep_norm": keep_norm,
+            "fused": fused,
+        }
+        options["mask"] = with_caution(mask, caution)
         super().__init__(params, defaults | options)
 
     def _parse_group(self, group: Group) -> None:
@@ -164,21 +176,3 @@ class SGDP(FusedOptimizer):
         rule = Rule(plan.MOMENTUM, momentum, 1.0 - group["dampening"], carry, direct)
         # Decay that went through the momentum would be 1 / (1 − momentum) times as strong.
         return rule, lr, lr * float(group["weight_decay"]) / (1 - momentum)
-
-
-def _projection_options(
-    delta: float,
-    wd_ratio: float,
-    caution: bool | None,
-    mask: Mask,
-    keep_norm: bool,
-    fused: Fused,
-) -> Group:
-    mask = mask if caution is None or caution else None
-    return {
-        "delta": delta,
-        "wd_ratio": wd_ratio,
-        "mask": mask,
-        "keep_norm": keep_norm,
-        "fused": fused,
-    }

@@ -61,6 +61,8 @@ SETTINGS = {
 
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_geometry_is_the_same_under_any_setting(setting):
+    if setting == "another default device" and torch.__version__ < "2.13":
+        pytest.skip("torch's own Adam counts its steps on the default device")
     layer, a = (
         nn.Sequential(nn.Linear(8, 12), nn.Linear(8, 12), nn.Linear(8, 12)),
         torch.randn(6, 6),

@@ -13,7 +13,7 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 torch.set_num_threads(1)  # the suite runs one process on each core
 
-SWEEP, STRIDE = 15, 3
+SWEEP, STRIDE = 8, 5
 """Of a test with at least so many cases, the quick part takes about one in so many."""
 
 

@@ -82,12 +82,11 @@ def _matrices(weight: Weight) -> View | None:
     """Return the view in which Muon is to see a weight, unless that is the weight as it is."""
     view, record = weight.view, weight.constraint
     in_convolution = record is not None and isinstance(record.module(), Convolution)
-    is_unviewed = view.only_reshapes and view.seen == view.shape
     if (record is None and weight.is_flat) or (
-        in_convolution and is_unviewed and weight.manifold.is_entrywise
+        in_convolution and view.is_identity and weight.manifold.is_entrywise
     ):
         view = as_matrix(view.shape)
-    is_itself = view.only_reshapes and view.seen == view.shape and len(view.shape) == 2
+    is_itself = view.is_identity and len(view.shape) == 2
     return None if is_itself or len(view.seen) < 2 else view
 
 

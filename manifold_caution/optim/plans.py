@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..caution import Mask
 from ..kernels import Fused, Plan, Rule, fused_steps, plan
+from ..weights.padding import padding_is_mixed
 from ..weights.views import View, as_matrix
 from ..weights.weight import Weight
 
@@ -36,7 +37,7 @@ def step_in_kernels(
     mask = "tangent" if mask == "householder" and weight.is_flat and tested is None else mask
     if (backend := weight.backend(fused)) is None or callable(mask) or mask not in KERNEL_MASKS:
         return [], None
-    if weight.padding_row is not None and not weight.view.rows_hold_points(weight.manifold.ndim):
+    if padding_is_mixed(weight.view, weight.padding_row, weight.manifold.ndim):
         return [], None
     view, flat = view or weight.view, Plan(plan.FLAT, plan.WHOLE, KERNEL_MASKS[mask], step, decay)
     if tested is not None:

@@ -118,13 +118,9 @@ class AdamP(_Adam):
         fused: Fused = None,
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        options: Group = {
-            "delta": delta,
-            "wd_ratio": wd_ratio,
-            "keep_norm": keep_norm,
-            "fused": fused,
-        }
-        options["mask"] = with_caution(mask, caution)
+        options = _projection_options(
+            delta, wd_ratio, with_caution(mask, caution), keep_norm, fused
+        )
         super().__init__(params, {**defaults, "nesterov": nesterov, **options})
 
 
@@ -156,13 +152,9 @@ class SGDP(FusedOptimizer):
     ) -> None:
         defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "eps": eps}
         defaults |= {"weight_decay": weight_decay, "nesterov": nesterov}
-        options: Group = {
-            "delta": delta,
-            "wd_ratio": wd_ratio,
-            "keep_norm": keep_norm,
-            "fused": fused,
-        }
-        options["mask"] = with_caution(mask, caution)
+        options = _projection_options(
+            delta, wd_ratio, with_caution(mask, caution), keep_norm, fused
+        )
         super().__init__(params, defaults | options)
 
     def _parse_group(self, group: Group) -> None:
@@ -176,3 +168,15 @@ class SGDP(FusedOptimizer):
         rule = Rule(plan.MOMENTUM, momentum, 1.0 - group["dampening"], carry, direct)
         # Decay that went through the momentum would be 1 / (1 − momentum) times as strong.
         return rule, lr, lr * float(group["weight_decay"]) / (1 - momentum)
+
+
+def _projection_options(
+    delta: float, wd_ratio: float, mask: Mask, keep_norm: bool, fused: Fused
+) -> Group:
+    return {
+        "delta": delta,
+        "wd_ratio": wd_ratio,
+        "mask": mask,
+        "keep_norm": keep_norm,
+        "fused": fused,
+    }

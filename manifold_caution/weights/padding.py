@@ -8,9 +8,14 @@ from ..manifolds.linalg import seeded_normal
 from .views import View
 
 
+def padding_is_mixed(view: View, row: int | None, ndim: int) -> bool:
+    """Whether there is a padding row that shares a point with other rows."""
+    return row is not None and not view.rows_hold_points(ndim)
+
+
 def padding_mask(view: View, row: int | None, ndim: int, like: Tensor) -> Tensor | None:
     """Return where the padding is in what the manifold sees, or None if it needs no care."""
-    if row is None or view.rows_hold_points(ndim):
+    if not padding_is_mixed(view, row, ndim):
         return None
     mask = torch.zeros(view.shape, dtype=torch.bool, device=like.device)
     mask[row] = True

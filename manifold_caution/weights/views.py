@@ -39,6 +39,10 @@ class View(NamedTuple):
     def only_reshapes(self) -> bool:
         return len(self.order) == 1
 
+    @property
+    def is_identity(self) -> bool:
+        return self.only_reshapes and self.seen == self.shape
+
     def point(self, ndim: int) -> torch.Size:
         """Return the shape of one point, which has the last `ndim` axes of what is seen."""
         return torch.Size(self.seen[len(self.seen) - ndim :])

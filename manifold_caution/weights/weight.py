@@ -75,7 +75,7 @@ class Weight:
         if is_sharded(self.param) or not view.rows_hold_points(ndim) or self.manifold.is_plugged:
             return False
         # A box's bounds, for one, may differ from row to row, or be laid out for a view.
-        if not (ndim or self.is_flat or (view.only_reshapes and view.seen == view.shape)):
+        if not (ndim or self.is_flat or view.is_identity):
             return False
         return self.manifold.fits((1, *(view.point(ndim) or view.shape[1:])))
 

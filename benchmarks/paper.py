@@ -1,14 +1,16 @@
 """The paper's experiments at a small scale, and two that go beyond it.
 
-Each finished run is appended to a file, so the script can be stopped and started again. In each
-table every optimizer gets the same rates and seeds, and a tuned rate is the one with the least
-mean validation loss.
+Each optimizer is tuned on a grid of rates, which grows by factors of two until the least mean
+validation loss lies inside it. Five other seeds then run at that rate, so that the luck of the
+tuning seeds is not in the reported figure. Each finished run is appended to a file, so the script
+can be stopped and started again.
 """
 
-import itertools
 import json
 import math
-from collections.abc import Iterator
+import statistics
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,9 +22,23 @@ import manifold_caution as mc
 
 from .common import parser
 from .networks import Mnist, Shakespeare
-from .paper_report import RATES, TABLE_1, TABLE_2, report
+from .paper_report import FINAL_SEEDS, TABLE_1, TABLE_2, TUNING_SEEDS, Setting, report
 
 MASKS = {"": None, "C-": "ambient", "SC-": "tangent"}
+
+FIRST_GRIDS = {
+    "text": (0.00125, 0.0025, 0.005, 0.01, 0.02, 0.04),  # the last four are the paper's
+    "images": (0.0025, 0.005, 0.01, 0.02, 0.04),
+    "spectral": (0.01, 0.02, 0.04),
+}
+
+SETTINGS: list[Setting] = [
+    *(("text", name, "") for name in TABLE_1),
+    *(("images", name, decay) for name in TABLE_2 for decay in ("", "decay")),
+    ("images", "SC-AdamP", "keep_norm"),
+    *((task, "SC-AdamP", "householder") for task in ("text", "images")),
+    *(("spectral", name, "") for name in ("Muon", "SC-Muon")),
+]
 
 
 class Run(NamedTuple):
@@ -34,14 +50,13 @@ class Run(NamedTuple):
     size: int
 
 
-def runs(seeds: int, size: int) -> Iterator[Run]:
-    settings = [("text", name, "") for name in TABLE_1]
-    settings += [("images", name, decay) for name in TABLE_2 for decay in ("", "decay")]
-    settings += [("images", "SC-AdamP", "keep_norm")]
-    settings += [(task, "SC-AdamP", "householder") for task in ("text", "images")]
-    settings += [("spectral", name, "") for name in ("Muon", "SC-Muon")]
-    for seed, setting in itertools.product(range(seeds), settings):
-        yield from (Run(*setting, lr, seed, size) for lr in RATES[setting[0]])
+def tune(loss: Callable[[float], float], grid: tuple[float, ...]) -> float:
+    """Return the rate with the least loss, on a grid widened until that rate is not at an end."""
+    losses = {lr: loss(lr) for lr in grid}
+    while (best := min(losses, key=losses.get)) in (min(losses), max(losses)):
+        beyond = best / 2 if best == min(losses) else best * 2
+        losses[beyond] = loss(beyond)
+    return best
 
 
 def optimizers(run: Run, model: nn.Module) -> list[torch.optim.Optimizer]:
@@ -96,22 +111,34 @@ def main() -> None:
     arguments = parser(__doc__, data=True)
     arguments.add_argument("--size", type=int, default=1, help="multiplies the width and the steps")
     arguments.add_argument("--device", default="cpu")
-    arguments.add_argument("--seeds", type=int, default=3)
     arguments.add_argument(
         "--out", type=Path, default=Path("results"), help="for the runs and the plot"
     )
     options = arguments.parse_args()
     options.out.mkdir(exist_ok=True)
-    log, wanted = options.out / "paper.jsonl", list(runs(options.seeds, options.size))
+    log = options.out / "paper.jsonl"
     log.touch()
     rows = [json.loads(line) for line in log.read_text().splitlines()]
     done = {Run(*(row[field] for field in Run._fields)): row for row in rows}
-    missing = [run for run in wanted if run not in done]
-    for run in tqdm(missing, initial=len(wanted) - len(missing), total=len(wanted), unit="run"):
-        done[run] = train(run, options.data, options.device)
-        with log.open("a") as file:
-            file.write(json.dumps(done[run]) + "\n")
-    report([done[run] for run in wanted], options.out / "norms.png")
+
+    def result(run: Run) -> dict[str, Any]:
+        if run not in done:
+            done[run] = train(run, options.data, options.device)
+            with log.open("a") as file:
+                file.write(json.dumps(done[run]) + "\n")
+        return done[run]
+
+    def validation_loss(setting: Setting, lr: float) -> float:
+        runs = (Run(*setting, lr, seed, options.size) for seed in TUNING_SEEDS)
+        return statistics.fmean(result(run)["validation loss"] for run in runs)
+
+    rates = {}
+    for setting in tqdm(SETTINGS, unit="optimizer"):
+        rates[setting] = tune(partial(validation_loss, setting), FIRST_GRIDS[setting[0]])
+        for seed in FINAL_SEEDS:
+            result(Run(*setting, rates[setting], seed, options.size))
+    rows = [row for run, row in done.items() if run.size == options.size]
+    report(rows, rates, options.out / "norms.png")
 
 
 if __name__ == "__main__":

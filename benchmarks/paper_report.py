@@ -9,11 +9,8 @@ import scipy.stats
 
 from .common import mean_and_error, table
 
-RATES = {
-    "text": (0.005, 0.01, 0.02, 0.04),
-    "images": (0.003, 0.01, 0.03),
-    "spectral": (0.01, 0.03, 0.1),
-}
+TUNING_SEEDS = range(3)
+FINAL_SEEDS = range(3, 8)
 
 # Yuan and Nie's test losses at their four rates, and their accuracies without and with decay.
 TABLE_1 = {
@@ -35,27 +32,38 @@ TABLE_2 = {
 Setting = tuple[str, str, str]
 """A task, an optimizer and a variant."""
 
+SCORES = ["rates tried", "tuned rate", "test loss", "accuracy, %"]
+
 
 class Results:
-    def __init__(self, rows: list[dict[str, Any]]) -> None:
-        self.rows = sorted(rows, key=lambda row: row["seed"])
+    def __init__(self, rows: list[dict[str, Any]], rates: dict[Setting, float]) -> None:
+        self.rates = rates
+        self.rows = {
+            ((row["task"], row["optimizer"], row["variant"]), row["lr"], row["seed"]): row
+            for row in rows
+        }
 
-    def at(self, setting: Setting, lr: float, measure: str) -> np.ndarray:
+    def grid(self, setting: Setting) -> list[float]:
+        return sorted({lr for other, lr, _ in self.rows if other == setting})
+
+    def at(
+        self, setting: Setting, lr: float, measure: str, seeds: range = TUNING_SEEDS
+    ) -> np.ndarray:
         """Return a measure for each seed."""
-        key = (*setting, lr)
-        return np.array(
-            [
-                r[measure]
-                for r in self.rows
-                if (r["task"], r["optimizer"], r["variant"], r["lr"]) == key
-            ]
-        )
-
-    def rate(self, setting: Setting) -> float:
-        return min(RATES[setting[0]], key=lambda lr: self.at(setting, lr, "validation loss").mean())
+        return np.array([self.rows[setting, lr, seed][measure] for seed in seeds])
 
     def tuned(self, setting: Setting, measure: str = "test loss") -> np.ndarray:
-        return self.at(setting, self.rate(setting), measure)
+        return self.at(setting, self.rates[setting], measure, FINAL_SEEDS)
+
+    def scores(self, setting: Setting) -> list[str]:
+        """Return the cells under `SCORES`."""
+        grid = self.grid(setting)
+        return [
+            f"{grid[0]:g} to {grid[-1]:g}",
+            f"{self.rates[setting]:g}",
+            mean_and_error(self.tuned(setting), ".4f"),
+            mean_and_error(self.tuned(setting, "test accuracy"), ".2f"),
+        ]
 
     def contrast(self, first: Setting, second: Setting) -> list[str]:
         """Compare two tuned settings seed by seed, by a two-sided t-test at 5%."""
@@ -66,39 +74,34 @@ class Results:
         return [first[0], *names, mean_and_error(difference, "+.4f"), verdict]
 
 
-def report(rows: list[dict[str, Any]], picture: Path) -> None:
-    results = Results(rows)
+def report(rows: list[dict[str, Any]], rates: dict[Setting, float], picture: Path) -> None:
+    results = Results(rows, rates)
+    text = {name: ("text", name, "") for name in TABLE_1}
     table(
-        [
-            "test loss on text",
-            *(f"lr {lr}" for lr in RATES["text"]),
-            "the paper, at its four rates",
-        ],
+        ["text", *SCORES, "the paper's least loss"],
+        ([name, *results.scores(s), f"{min(TABLE_1[name]):.2f}"] for name, s in text.items()),
+    )
+    shared = sorted(set.intersection(*(set(results.grid(s)) for s in text.values())))
+    table(
+        ["test loss on text", *(f"lr {lr:g}" for lr in shared), "the paper, at the last four"],
         (
             [
                 name,
-                *(
-                    mean_and_error(results.at(("text", name, ""), lr, "test loss"), ".3f")
-                    for lr in RATES["text"]
-                ),
-                ", ".join(f"{loss:.2f}" for loss in theirs),
+                *(mean_and_error(results.at(s, lr, "test loss"), ".3f") for lr in shared),
+                ", ".join(f"{loss:.2f}" for loss in TABLE_1[name]),
             ]
-            for name, theirs in TABLE_1.items()
+            for name, s in text.items()
         ),
     )
-
-    def scores(setting: Setting) -> list[str]:
-        accuracy, loss = results.tuned(setting, "test accuracy"), results.tuned(setting)
-        return [
-            f"{results.rate(setting)}",
-            mean_and_error(loss, ".4f"),
-            mean_and_error(accuracy, ".2f"),
-        ]
-
     table(
-        ["images", "decay", "tuned lr", "test loss", "accuracy, %", "the paper's accuracy"],
+        ["images", "decay", *SCORES, "the paper's accuracy"],
         (
-            [name, "yes" if decay else "no", *scores(("images", name, decay)), f"{accuracy:.2f}"]
+            [
+                name,
+                "yes" if decay else "no",
+                *results.scores(("images", name, decay)),
+                f"{accuracy:.2f}",
+            ]
             for name, theirs in TABLE_2.items()
             for decay, accuracy in zip(("", "decay"), theirs, strict=True)
         ),
@@ -107,8 +110,8 @@ def report(rows: list[dict[str, Any]], picture: Path) -> None:
     others += [(task, "SC-AdamP", "householder") for task in ("images", "text")]
     others += [("spectral", name, "") for name in ("Muon", "SC-Muon")]
     table(
-        ["task", "optimizer", "variant", "tuned lr", "test loss", "accuracy, %"],
-        ([*s, *scores(s)] for s in others),
+        ["task", "optimizer", "variant", *SCORES],
+        ([*s, *results.scores(s)] for s in others),
     )
 
     pairs = [(("text", "SC-AdamP", ""), ("text", name, "")) for name in list(TABLE_1)[:-1]]
@@ -129,7 +132,7 @@ def report(rows: list[dict[str, Any]], picture: Path) -> None:
 
 def draw_norms(results: Results, path: Path) -> None:
     figure, axes = plt.subplots(1, 3, figsize=(10, 3), sharey=True, layout="constrained")
-    for panel, lr in zip(axes, RATES["images"], strict=True):
+    for panel, lr in zip(axes, (0.0025, 0.01, 0.04), strict=True):
         for variant, label, line in (
             ("", "no decay", "-"),
             ("decay", "decay 0.01", "--"),

@@ -2,7 +2,10 @@
 
 A vector is flat and in float64. Each record of `blocks` describes one variable: its `kind`, the
 index at which it `start`s, and its number of `points`, each of `rows` × `columns`. A sphere's point
-is one row, and its `radius` is 0 if each point keeps its own.
+is one row. It gets the norm `radius`, unless it `keeps_norm`. The user's variable is in single
+precision if `is_single`.
+
+A flag is passed as `np.bool_`, since for each literal Numba would compile its callee once more.
 """
 
 import math
@@ -32,7 +35,9 @@ def _remove(out: Array, v: Array, x: Array, g: Array, blocks: Array, projecting:
     """Subtract v·(xᵀg) at each point. xᵀg is made symmetric, but in Grassmann's projection."""
     for block in blocks:
         size, p = block.rows * block.columns, block.columns
-        for point in range(0 if block.kind == FLAT else block.points):
+        if block.kind == FLAT:
+            continue
+        for point in range(block.points):
             low = block.start + point * size
             xs, gs = x[low : low + size], g[low : low + size]
             outs, vs = out[low : low + size], v[low : low + size]
@@ -44,12 +49,12 @@ def _remove(out: Array, v: Array, x: Array, g: Array, blocks: Array, projecting:
                 for i in range(size):
                     outs[i] -= along * vs[i]
                 continue
-            overlap = _product(xs, gs, block.rows, p, size > 0)
+            overlap = _product(xs, gs, block.rows, p, np.bool_(True))
             for i in range(0 if projecting and block.kind == GRASSMANN else p):
                 for j in range(i):
                     mean = (overlap[i * p + j] + overlap[j * p + i]) / 2
                     overlap[i * p + j] = overlap[j * p + i] = mean
-            normal = _product(vs, overlap, block.rows, p, size < 0)
+            normal = _product(vs, overlap, block.rows, p, np.bool_(False))
             for i in range(size):
                 outs[i] -= normal[i]
 
@@ -101,20 +106,21 @@ def retract(out: Array, x: Array, v: Array, t: float, blocks: Array) -> None:
             if t == 0 or block.kind == FLAT:
                 continue
             if block.kind == SPHERE:
-                scale = (block.radius or math.sqrt(before)) * math.sqrt(square) / square
+                radius = math.sqrt(before) if block.keeps_norm else block.radius
+                scale = radius * math.sqrt(square) / square  # NaN, and not zero, on an overflow
                 for i in range(size):
                     y[i] *= scale
                 continue
             # Cholesky QR loses a factor cond(YᵀY) ≤ 1 + ‖t·v‖². A second pass wins that back.
             for _ in range(1 if square < p + 1 else 2):
-                factor = _product(y, y, block.rows, p, size > 0)
+                factor = _product(y, y, block.rows, p, np.bool_(True))
                 _invert_cholesky(factor, p)
-                q = _product(y, factor, block.rows, p, size < 0)
+                q = _product(y, factor, block.rows, p, np.bool_(False))
                 for i in range(size):
                     y[i] = q[i]
-        # The decisions must see the point that the cost does.
-        for i in range(block.start, block.start + block.points * size * block.single):
-            out[i] = np.float32(out[i])
+        if block.is_single:  # the decisions must see the point that the cost does
+            for i in range(block.start, block.start + block.points * size):
+                out[i] = np.float32(out[i])
 
 
 @internal

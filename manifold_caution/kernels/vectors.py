@@ -48,6 +48,7 @@ def clear(w: Array, out: int) -> None:
 
 
 def randomize(w: Array, out: int, seed: int) -> None:
+    """SplitMix64, with the constants of `solvers/vectors.py`, so that both draw the same."""
     for i in range(w.shape[1]):
         z = (i + (seed << 40) + 1) * -7046029254386353131
         z = (z ^ (z >> 30)) * -4658895280553007687

@@ -1,5 +1,6 @@
 """SciPy's `bounds`: a `Box` in place of flat space, and inequalities on any other manifold."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ class VariableBounds(NamedTuple):
 def apply_bounds(bounds: Any, x0: Any, manifold: Any) -> tuple[Any, list[VariableBounds]]:
     """Return the manifold with a `Box` for each bounded flat variable, and the other bounds."""
     extra: list[VariableBounds] = []
-    positions = iter(range(2**63 - 1))
+    positions = itertools.count()
 
     def visit(bounds: Any, x0: Any, manifold: Any, path: str) -> Any:
         name = f"bounds{path}"
@@ -127,5 +128,5 @@ def box_limits(variables: Variables) -> tuple[Tensor, Tensor]:
         box = block.manifold.geometry
         assert isinstance(box, Box)
         for flat, limit in zip((low, high), box.bounds(low), strict=True):
-            flat[..., block.span] = limit.expand(block.shape).reshape(*variables.lanes, -1)
+            flat[..., block.span] = limit.expand(block.shape).reshape(*variables.batch_shape, -1)
     return low, high

@@ -20,10 +20,9 @@ from .variables import Block, Variables
 Pullback = Callable[[Tensor], Tensor]
 """w -> the gradient of Σ wᵢ·cᵢ."""
 
-NUDGE = 4
+PERTURBATION_UNITS = 4
 """How many units in the last place a point is moved by, to see what rounding does."""
-NOISE_SAMPLES = 4
-NOISE_MARGIN = 4
+NOISE_SAMPLES, NOISE_MARGIN = 4, 4
 """A normal error exceeds 4 times the largest of 4 differences from itself once in about 10⁴."""
 MISMATCH = 1e-2
 """The relative error above which a derivative is wrong. A difference's own is about eps^(1/3)."""
@@ -119,21 +118,21 @@ class Function:
             )
 
     def _call(self, x: Any) -> Tensor:
-        output, lanes = self.fun(x, *self.args), self.variables.lanes
+        output, batch_shape = self.fun(x, *self.args), self.variables.batch_shape
         if _has_bools(output):
             raise TypeError(
                 f"{self.name} returned a bool, which has no gradient. Return a number: for "
                 "a ≤ b, that is b − a, which must not be negative."
             )
         if isinstance(output, tuple | list) and output and all(map(torch.is_tensor, output)):
-            output = torch.stack(list(output), len(lanes))
+            output = torch.stack(list(output), len(batch_shape))
         values = as_tensor(output, self.name)
         if values.is_complex():
             raise TypeError(f"{self.name} must be real. Return its real and imaginary parts apart.")
-        if values.shape[: len(lanes)] != lanes:
+        if values.shape[: len(batch_shape)] != batch_shape:
             raise ValueError(
-                f"With batch=True, {self.name} must return a leading axis of {lanes[0]} problems, "
-                f"but returned shape {tuple(values.shape)}."
+                f"With batch=True, {self.name} must return a leading axis of {batch_shape[0]} "
+                f"problems, but returned shape {tuple(values.shape)}."
             )
         if self.shape is None:
             self.shape = tuple(values.shape)
@@ -143,10 +142,12 @@ class Function:
                 "return the same number of values at every point."
             )
         self.eps = max(self.eps, torch.finfo(values.dtype).eps)
-        return values.to(self.variables.given).reshape(*lanes, values.shape[len(lanes) :].numel())
+        return values.to(self.variables.given).reshape(
+            *batch_shape, values.shape[len(batch_shape) :].numel()
+        )
 
     def _given(self, x: Tensor) -> list[Any]:
-        """Return each variable's Jacobian, of shape (*lanes, values, real coordinates)."""
+        """Return each variable's Jacobian, of shape (*batch_shape, values, real coordinates)."""
         with torch.enable_grad():
             output = self.jac(self.variables.to_user(x), *self.args)
         pairs = self.variables.pair(output, self.jac_name)
@@ -154,14 +155,17 @@ class Function:
 
     def _matrix(self, block: Block, part: Any, x: Tensor) -> Any:
         assert self.shape is not None
-        lanes = self.variables.lanes
+        batch_shape = self.variables.batch_shape
         if block.manifold.takes_tuples:
             part = block.manifold.pack(part, self.jac_name)
         sparse = scipy.sparse.issparse(part)
         part = part if sparse else as_tensor(part, self.jac_name).detach().to(x.device).to_dense()
         shape = tuple(part.shape)
-        rows, columns = math.prod(self.shape[len(lanes) :]), math.prod(block.shape[len(lanes) :])
-        expected = (*lanes, rows, columns)
+        rows, columns = (
+            math.prod(self.shape[len(batch_shape) :]),
+            math.prod(block.shape[len(batch_shape) :]),
+        )
+        expected = (*batch_shape, rows, columns)
         # The axes of x come last, in any grouping. One flat vector is the rows end to end.
         tails = [math.prod(shape[axis:]) for axis in range(len(shape) + 1)]
         sized = math.prod(shape) == math.prod(expected)
@@ -224,14 +228,14 @@ class Constraint:
     @cached_property
     def rows(self) -> Rows:
         """The rows, which are known once the function has been evaluated."""
-        lanes, shape = self.variables.lanes, self.function.shape
+        batch_shape, shape = self.variables.batch_shape, self.function.shape
         assert shape is not None
         low, high = (self._limit(side, shape) for side in (self._low, self._high))
         kinds = np.stack(
             [low == high, (low > -np.inf) & (low < high), (high < np.inf) & (low < high)]
         )
         # An infinite limit in some problems of a batch gives them a row that always holds.
-        equal, above, below = (kind.any(axis=0) if lanes else kind for kind in kinds)
+        equal, above, below = (kind.any(axis=0) if batch_shape else kind for kind in kinds)
         if (equal & (above | below)).any() or (kinds[0] != equal).any():
             raise ValueError(
                 f"{self.name} must have its equalities in the same places in every problem."
@@ -246,8 +250,8 @@ class Constraint:
         )
 
     def _limit(self, side: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        lanes = self.variables.lanes
-        flat = (*lanes, math.prod(shape[len(lanes) :]))
+        batch_shape = self.variables.batch_shape
+        flat = (*batch_shape, math.prod(shape[len(batch_shape) :]))
         for target in (shape, flat):
             try:
                 return np.broadcast_to(side, target).reshape(flat)
@@ -261,9 +265,9 @@ class Constraint:
         return self.rows.sign * (values[..., self.rows.entry] - self.rows.limit)
 
     def _from_rows(self, w: Tensor) -> Tensor:
-        lanes = self.variables.lanes
+        batch_shape = self.variables.batch_shape
         assert self.function.shape is not None
-        total = w.new_zeros(*lanes, math.prod(self.function.shape[len(lanes) :]))
+        total = w.new_zeros(*batch_shape, math.prod(self.function.shape[len(batch_shape) :]))
         return total.index_add(-1, self.rows.entry, self.rows.sign * w)
 
     def values(self, x: Tensor) -> Tensor:
@@ -294,7 +298,7 @@ class ConstraintSet:
         for constraint, value in zip(constraints, values, strict=True):
             unusable = value.isnan() | (value == -torch.inf)
             unusable |= value.isinf() & ~constraint.rows.is_inequality
-            if not self.variables.lanes and unusable.any():
+            if not self.variables.batch_shape and unusable.any():
                 kind = "NaN" if value.isnan().any() else "infinite"
                 raise ValueError(f"{constraint.name} is {kind} at x0. Start inside its domain.")
             if isinstance(constraint.function, Function):
@@ -331,7 +335,7 @@ class ConstraintSet:
         manifold holds constant, as xᵀx on the sphere, still shows the size of its terms.
         """
         noise = self.eps * values.abs()
-        inward = -NUDGE * self.eps * x.sign() * rounding_scales(self.variables, x)
+        inward = -PERTURBATION_UNITS * self.eps * x.sign() * rounding_scales(self.variables, x)
         subsets = [seeded_normal(x, seed=20 + i) > 0 for i in range(NOISE_SAMPLES)]
         for moved in (torch.ones_like(x), *subsets):
             nudged = (x + inward * moved).clamp(self.low, self.high)
@@ -366,7 +370,6 @@ def _parse(spec: Any, name: str, variables: Variables) -> Constraint:
         require(callable(fun), f'{name}["fun"]', fun, "a function")
         function = Function(fun, jac, args, variables, name, f'{name}["jac"]')
         return Constraint(function, 0, 0 if kind == "eq" else np.inf, variables, name)
-    # SciPy's classes are known by their fields: importing scipy.optimize is slow.
     known = hasattr(spec, "lb") and (hasattr(spec, "A") or hasattr(spec, "fun"))
     cure = ". Pass Bounds as bounds=" * hasattr(spec, "lb")
     expected = 'a dict with the keys "type" and "fun", a LinearConstraint or a NonlinearConstraint'
@@ -395,7 +398,7 @@ def _linear(matrix: Any, name: str, variables: Variables) -> Linear:
         )
     if not scipy.sparse.issparse(matrix):
         matrix = as_tensor(matrix, f"{name}.A").to(variables.given)
-    return Linear(matrix, (*variables.lanes, matrix.shape[0]), variables)
+    return Linear(matrix, (*variables.batch_shape, matrix.shape[0]), variables)
 
 
 def rounding_scales(variables: Variables, x: Tensor) -> Tensor:
@@ -406,7 +409,7 @@ def rounding_scales(variables: Variables, x: Tensor) -> Tensor:
     scales = []
     for block, space in zip(variables.blocks, variables.spaces(x), strict=True):
         mixes = space.has_length_scale and block.manifold.has_ambient_coordinates
-        entries = x[..., block.span].abs().reshape(*variables.lanes, block.points, -1)
+        entries = x[..., block.span].abs().reshape(*variables.batch_shape, block.points, -1)
         if mixes and space.kinks() is None:
             entries = entries.amax(-1, keepdim=True).expand_as(entries)
         scales.append(entries.flatten(-2))

@@ -135,8 +135,8 @@ class Differences:
         self._share: np.ndarray | None = None
         self._curvature: Any = 0.0
         self._measured_at: Any = np.nan
-        self.noise: Any = np.zeros(variables.lanes)
-        self.error: Any = np.zeros(variables.lanes)
+        self.noise: Any = np.zeros(variables.batch_shape)
+        self.error: Any = np.zeros(variables.batch_shape)
 
     def gradient(
         self, value: Callable[[Tensor], Any], x: Tensor, eps: float, centre: Any = None
@@ -241,7 +241,7 @@ def measure_noise(
 def jacobian(
     values: Callable[[Tensor], Tensor], variables: Variables, x: Tensor, eps: float
 ) -> Tensor:
-    """Return the Euclidean gradients of a vector function's entries, of shape (*lanes, m, n)."""
+    """Return the Euclidean gradients of a vector function's entries, of shape (..., m, n)."""
     stencil = Stencil(Point(variables, x), torch.full_like(x, eps ** (1 / 3)))
     rises = stencil.differences(lambda y: on_host(values(y)), on_host(values(x)), forward=False)[0]
     rows = [stencil.gradient(rises[..., i, :]) for i in range(rises.shape[-2])]

@@ -14,7 +14,7 @@ from .differences import SCHEMES, Differences, OutOfTime
 from .point import Point
 from .variables import Variables
 
-Lanes = Any
+PerProblem = Any
 """A NumPy scalar, or an array with one entry for each problem of a batch."""
 Product = Callable[[Tensor], Tensor | None]
 """v -> ∇²f·v, or None where that cannot be had exactly."""
@@ -38,7 +38,7 @@ class Differentiable:
     hessp: Callable | None = None
     has_hessian = False
 
-    def value_and_gradient(self, x: Tensor) -> tuple[Lanes, Tensor]:
+    def value_and_gradient(self, x: Tensor) -> tuple[PerProblem, Tensor]:
         raise NotImplementedError
 
     def gradient(self, x: Tensor) -> Tensor:
@@ -51,7 +51,9 @@ class Differentiable:
     def on_arrays(self, points: np.ndarray, costs: np.ndarray | None) -> np.ndarray:
         """Return the gradients at the rows of a float64 array, and fill `costs` if it is given."""
         x = torch.tensor(
-            points if self.variables.lanes else points[0], dtype=self.variables.dtype, device="cpu"
+            points if self.variables.batch_shape else points[0],
+            dtype=self.variables.dtype,
+            device="cpu",
         )
         if costs is None:
             gradient = self.gradient(x)
@@ -125,7 +127,7 @@ class Objective(Differentiable):
             gradient = np.array(gradient, np.float64, order="C")
         return gradient.reshape(points.shape)
 
-    def value(self, x: Tensor) -> Lanes:
+    def value(self, x: Tensor) -> PerProblem:
         output = self._call(self.variables.to_user(x))
         return self._cost(output[0] if self.jac is True else output)
 
@@ -133,16 +135,16 @@ class Objective(Differentiable):
         if time.perf_counter() > self.deadline:
             raise OutOfTime
 
-    def _value_in_time(self, x: Tensor) -> Lanes:
+    def _value_in_time(self, x: Tensor) -> PerProblem:
         self._check_time()
         return self.value(x)
 
-    def _pair(self, output: Any) -> tuple[Lanes, Any]:
+    def _pair(self, output: Any) -> tuple[PerProblem, Any]:
         if not isinstance(output, tuple | list) or len(output) != 2:
             raise TypeError("With jac=True, fun must return a pair (cost, gradient).")
         return self._cost(output[0]), output[1]
 
-    def value_and_gradient(self, x: Tensor) -> tuple[Lanes, Tensor]:
+    def value_and_gradient(self, x: Tensor) -> tuple[PerProblem, Tensor]:
         variables = self.variables
         if callable(self.jac) or self.differences:
             cost = self.value(x)
@@ -154,7 +156,7 @@ class Objective(Differentiable):
         cost, _, gradients = self._autograd(x, create_graph=False)
         return cost, variables.flatten(gradients)
 
-    def gradient(self, x: Tensor, cost: Lanes | None = None) -> Tensor:
+    def gradient(self, x: Tensor, cost: PerProblem | None = None) -> Tensor:
         if self.differences:
             self.njev += 1
             return self.differences.gradient(self._value_in_time, x, self.eps, cost)
@@ -254,7 +256,9 @@ class Objective(Differentiable):
         with torch.enable_grad():
             return self.fun(x, *self.args)
 
-    def _autograd(self, x: Tensor, create_graph: bool) -> tuple[Lanes, list[Tensor], list[Tensor]]:
+    def _autograd(
+        self, x: Tensor, create_graph: bool
+    ) -> tuple[PerProblem, list[Tensor], list[Tensor]]:
         leaves = [leaf.requires_grad_() for leaf in self.variables.leaves(x)]
         with torch.enable_grad():
             output = self._call(self.variables.nest(leaves))
@@ -263,7 +267,7 @@ class Objective(Differentiable):
 
     def _differentiate(
         self, output: Any, leaves: list[Tensor], create_graph: bool
-    ) -> tuple[Lanes, list[Tensor]]:
+    ) -> tuple[PerProblem, list[Tensor]]:
         cost = self._cost(output)
         if not isinstance(output, Tensor) or not output.requires_grad:
             if np.isfinite(cost).any():
@@ -283,25 +287,35 @@ class Objective(Differentiable):
         pairs = zip(found, leaves, strict=True)
         return cost, [torch.zeros_like(leaf) if g is None else g for g, leaf in pairs]
 
-    def _cost(self, output: Any) -> Lanes:
-        lanes = self.variables.lanes
-        if isinstance(output, float) and not lanes:
+    def _cost(self, output: Any) -> PerProblem:
+        batch_shape = self.variables.batch_shape
+        if isinstance(output, float) and not batch_shape:
             return np.float64(output)
         if isinstance(output, Tensor):
-            if output.dtype == torch.float64 and not output.ndim and not lanes:
+            if output.dtype == torch.float64 and not output.ndim and not batch_shape:
                 return np.float64(output.item())
             if output.is_floating_point() and output.dtype != torch.float64:
                 self.eps = max(self.eps, torch.finfo(output.dtype).eps)
                 output = output.detach().float()
             output = output.numpy(force=True)
-        if type(output) is np.ndarray and output.shape == lanes and output.dtype == np.float64:
+        if (
+            type(output) is np.ndarray
+            and output.shape == batch_shape
+            and output.dtype == np.float64
+        ):
             return output.copy()[()]
         if isinstance(output, tuple) or (cost := np.asarray(output)).dtype.kind not in "fciu":
             cure = " Pass jac=True if it returns the gradient too." * isinstance(output, tuple)
             raise TypeError(f"fun must return a number, not {type(output).__name__}.{cure}")
-        if cost.size != np.prod(lanes, dtype=int):
-            expected = f"one cost for each of the {lanes[0]} problems" if lanes else "one number"
-            cure = "Sum over all but the first axis." if lanes else "Sum it, or pass batch=True."
+        if cost.size != np.prod(batch_shape, dtype=int):
+            expected = (
+                f"one cost for each of the {batch_shape[0]} problems"
+                if batch_shape
+                else "one number"
+            )
+            cure = (
+                "Sum over all but the first axis." if batch_shape else "Sum it, or pass batch=True."
+            )
             raise ValueError(f"fun must return {expected}, but returned shape {cost.shape}. {cure}")
         if cost.dtype.kind == "c" and (abs(cost.imag) > self.eps**0.5 * (abs(cost) + 1)).any():
             raise TypeError(
@@ -309,4 +323,4 @@ class Objective(Differentiable):
             )
         if cost.dtype.kind == "f":
             self.eps = max(self.eps, float(np.finfo(cost.dtype).eps))
-        return cost.real.astype(np.float64).reshape(lanes)[()]
+        return cost.real.astype(np.float64).reshape(batch_shape)[()]

@@ -43,16 +43,20 @@ class Point:
 
     def sizes(self) -> list[Any]:
         """Return, for each variable, the length of a step that would change it altogether."""
-        lanes = self.variables.lanes
-        parts = (real_view(space.magnitudes).reshape(*lanes, -1) for space in self.spaces)
+        batch_shape = self.variables.batch_shape
+        parts = (real_view(space.magnitudes).reshape(*batch_shape, -1) for space in self.spaces)
         return [on_host(torch.linalg.vector_norm(part, dim=-1)) for part in parts]
+
+    def gradient_norm(self, egrad: Tensor) -> Any:
+        """Return the norm of the Riemannian gradient, for each problem."""
+        return self.length(self.each("sharp", self.each("stationarity", egrad)))
 
     def length(self, v: Tensor) -> Any:
         """Return the norm of a tangent vector in the metric, for each problem."""
         peak = v.abs().amax(-1, keepdim=True).clamp_min(torch.finfo(v.dtype).tiny)
         pairs = zip(self.spaces, self.variables.split(v / peak), strict=True)
-        lanes = self.variables.lanes
-        squares = [space.squared_norm(part).reshape(*lanes, -1) for space, part in pairs]
+        batch_shape = self.variables.batch_shape
+        squares = [space.squared_norm(part).reshape(*batch_shape, -1) for space, part in pairs]
         return on_host(peak[..., 0]) * np.sqrt(abs(on_host(torch.cat(squares, -1).sum(-1))))
 
 

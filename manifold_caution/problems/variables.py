@@ -50,7 +50,7 @@ class Variables:
         self.numpy = not any(isinstance(value, Tensor) for value in values)
         bound = [as_cautious(on).bind(value, label) for label, on, value in given]
         tensors = [tensor.detach() for _, tensor in bound]
-        self.batch_dims, self.lanes = int(batch), tuple(tensors[0].shape[: int(batch)])
+        self.batch_dims, self.batch_shape = int(batch), tuple(tensors[0].shape[: int(batch)])
         self.blocks: list[Block] = []
         self.length = 0
         for (label, *_), (cautious, _), tensor in zip(given, bound, tensors, strict=True):
@@ -71,7 +71,7 @@ class Variables:
         plain = self._sole_shape is not None and not self.blocks[0].manifold.takes_tuples
         self.array_shape = self._sole_shape if plain else None
         """The shape in which the user's functions take a flat real vector, if there is one."""
-        self._flat_already = self._sole_shape == (*self.lanes, self.length)
+        self._flat_already = self._sole_shape == (*self.batch_shape, self.length)
         self.given = self.flatten(tensors)
         """The starting point as it was given, which may be off the manifold."""
 
@@ -81,7 +81,7 @@ class Variables:
             raise ValueError(f"{name} has shape {tuple(value.shape)}, with no entries.")
         if not all_finite(value):
             raise ValueError(f"{name} has NaN or infinite entries. Start from finite values.")
-        if self.batch_dims and (value.ndim <= manifold.ndim or value.shape[:1] != self.lanes):
+        if self.batch_dims and (value.ndim <= manifold.ndim or value.shape[:1] != self.batch_shape):
             raise ValueError(
                 f"With batch=True, every variable needs one leading axis of problems, before the "
                 f"{manifold.ndim} of {manifold!r}. But {name} has shape {tuple(value.shape)}."
@@ -118,7 +118,7 @@ class Variables:
         """The inverse of `split`."""
         if self._sole_shape is not None and parts[0].ndim > self.batch_dims:
             return parts[0].flatten(self.batch_dims).contiguous()
-        return torch.cat([real_view(part).reshape(*self.lanes, -1) for part in parts], -1)
+        return torch.cat([real_view(part).reshape(*self.batch_shape, -1) for part in parts], -1)
 
     def flatten(self, parts: list[Tensor]) -> Tensor:
         """Join tensors of any dtype and device into a new flat vector."""
@@ -162,7 +162,9 @@ class Variables:
             and value.shape == self._sole_shape
             and value.dtype.char == "d"
         ):
-            flat = torch.from_numpy(np.array(value, np.float64, order="C").reshape(*self.lanes, -1))
+            flat = torch.from_numpy(
+                np.array(value, np.float64, order="C").reshape(*self.batch_shape, -1)
+            )
             return flat if self.numpy and self.dtype == torch.float64 else flat.to(self.given)
         parts = []
         for block, leaf in self.pair(value, name):

@@ -52,31 +52,39 @@ def _register() -> None:
 
 
 @register_jitable(**kernels.OPTIONS)
-def _take_in(s: State, w: Any, egrad: Any) -> None:
+def _store_gradient(s: State, w: Any, egrad: Any) -> None:
     """Store the gradient at the trial point, or the difference that it makes."""
     if s.request == DIFFERENCE:
         for i in range(egrad.size):
             w[HD, i] = (egrad[i] - w[EGRAD, i]) * (1 / s.t)
         return
-    pull = 0.0
+    egrad_square = 0.0
     for i in range(egrad.size):
         w[EGRAD_TRIAL, i] = w[G_TRIAL, i] = egrad[i]
-        pull += egrad[i] * egrad[i]
-    s.trial_pull = np.sqrt(pull)
+        egrad_square += egrad[i] * egrad[i]
+    s.trial_egrad_norm = np.sqrt(egrad_square)
 
 
 @register_jitable(**kernels.OPTIONS)
 def _measure(s: State, w: Any, blocks: Any, cost: float) -> None:
     """Report on the trial point, as `TorchGeometry.measure` does."""
-    norm = slope = stride = 0.0
+    grad_square = slope = step_square = 0.0
     for i in range(w.shape[1]):
         g, step = w[G_TRIAL, i], w[X_TRIAL, i] - w[X, i]
         w[S, i], w[Y, i] = step, g - w[G, i]
-        norm, slope, stride = norm + g * g, slope + g * w[D, i], stride + step * step
+        grad_square, slope, step_square = (
+            grad_square + g * g,
+            slope + g * w[D, i],
+            step_square + step * step,
+        )
     s.trial_size, s.trial_least_scale, s.trial_least_flat = geometry.sizes(w[X_TRIAL], blocks)
-    s.trial_norm, s.trial_slope, s.stride = np.sqrt(norm), slope, np.sqrt(stride)
-    s.trial_x_norm, s.trial_terms = s.trial_size, s.trial_pull * s.trial_size
-    s.trial_cost = cost if abs(cost) < np.inf and norm < np.inf else np.nan
+    s.trial_grad_norm, s.trial_slope, s.trial_step_length = (
+        np.sqrt(grad_square),
+        slope,
+        np.sqrt(step_square),
+    )
+    s.trial_x_norm, s.trial_term_size = s.trial_size, s.trial_egrad_norm * s.trial_size
+    s.trial_cost = cost if abs(cost) < np.inf and grad_square < np.inf else np.nan
 
 
 def _build(sources: str) -> Any:
@@ -99,24 +107,24 @@ def _build(sources: str) -> Any:
         With no `blocks`, all geometry is left to Python. Otherwise `points` is filled with the
         points to evaluate, and `costs` and `egrads` hold the results if they were `evaluated`.
         """
-        pending = 0 * len(sources)
-        for lane in range(len(states)):
-            s, w = states[lane], all_vectors[lane]
+        pending = 0 * len(sources)  # the use of `sources` makes it part of the cache's key
+        for problem in range(len(states)):
+            s, w = states[problem], all_vectors[problem]
             if evaluated and s.request & EVALUATIONS and len(blocks):
-                _take_in(s, w, egrads[lane])
+                _store_gradient(s, w, egrads[problem])
                 if s.request == TRIAL:
                     geometry.project(w[G_TRIAL], w[X_TRIAL], blocks)
-                    _measure(s, w, blocks, costs[lane])
+                    _measure(s, w, blocks, costs[problem])
                 s.request = CORRECTION if s.request == DIFFERENCE else NOTHING
             s.nfev += evaluated and s.request != FINISHED
             while True:
                 if s.request == NOTHING:
-                    decide.decide(s, w, tables[lane])
-                    decide.record(s, history[lane], now)
+                    decide.decide(s, w, tables[problem])
+                    decide.record(s, history[problem], now)
                     if len(blocks) and s.request & EVALUATIONS:
-                        geometry.retract(points[lane], w[X], w[D], s.t, blocks)
+                        geometry.retract(points[problem], w[X], w[D], s.t, blocks)
                         for i in range(w.shape[1]):
-                            w[X_TRIAL, i] = points[lane, i]
+                            w[X_TRIAL, i] = points[problem, i]
                 elif len(blocks) and s.request & (PROJECTION | PERTURBATION):
                     for i in range(w.shape[1] if s.request == PERTURBATION else 0):
                         w[D, i] *= w[X, i]

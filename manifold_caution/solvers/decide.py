@@ -37,13 +37,13 @@ from .state import (
     SEARCH_TRIAL,
     STARTED,
     STEEPEST_DESCENT,
+    STOPPING_CHECKED,
+    STOPPING_NOISE,
+    STOPPING_SLOPE_NOISE,
+    STOPPING_STEP,
+    STOPPING_TEST,
+    STOPPING_TRIAL,
     TRUST_REGIONS,
-    VERDICT,
-    VERDICT_CHECKED,
-    VERDICT_NOISE,
-    VERDICT_SLOPE_NOISE,
-    VERDICT_STEP,
-    VERDICT_TRIAL,
     D,
     State,
     Table,
@@ -65,21 +65,22 @@ MODULES = (
 def _start(s: State, w: Vectors) -> None:
     s.cost = np.nan
     iteration.move(s, w)
-    s.best_cost, s.best_norm, s.least_norm, s.milestone = s.cost, s.norm, s.norm, s.norm
+    s.best_cost = s.cost
+    s.best_grad_norm = s.least_grad_norm = s.milestone = s.grad_norm
     s.first_x_norm, s.milestone_nit = s.x_norm, s.nit
-    s.least_curvature, s.verdict_cost, s.verdict_length = np.inf, np.inf, np.inf
+    s.least_curvature, s.tested_cost, s.tested_length = np.inf, np.inf, np.inf
     s.patience, s.kept, s.curvature = iteration.PATIENCE, np.nan, np.nan
     if s.nit == 0:
-        s.recorded = -1
-    if s.cost == s.cost:
-        s.judging = True  # so that there is no step to learn from
+        s.next_row = 0
+    if not np.isnan(s.cost):
+        s.in_stopping_test = True  # so that there is no step to learn from
         gradient_check.begin_check(s, w, AFTER_STEP)
     else:
         finish(s, NOT_FINITE)
 
 
 def _iterate(s: State, w: Vectors, table: Table) -> None:
-    s.judging, s.kept = False, 1.0
+    s.in_stopping_test, s.kept = False, 1.0
     if s.method == TRUST_REGIONS:
         trust_regions.begin_model(s, w)
     elif s.method == ATLAS:
@@ -111,7 +112,7 @@ def decide(s: State, w: Vectors, table: Table) -> None:
     elif stage == SEARCH_DIRECTION:
         line_search.begin_search(s, w, table)
     elif stage == SEARCH_TRIAL:
-        line_search.judge_trial(s, w)
+        line_search.assess_trial(s, w)
     elif stage == CASCADE_PROPOSED:
         atlas.try_cascade(s, w)
     elif stage == CASCADE_TRIAL:
@@ -129,46 +130,46 @@ def decide(s: State, w: Vectors, table: Table) -> None:
     elif stage == ACCEPT:
         iteration.accept(s, w)
     elif stage == NOISE_DIRECTION:
-        try_step(s, noise.LAST_DIGITS * s.eps, NOISE_SAMPLE)
+        try_step(s, noise.PERTURBATION_UNITS * s.eps, NOISE_SAMPLE)
     elif stage == NEWTON_STEP:
         trust_regions.try_model(s, w)
     elif stage == NEWTON_TRIAL:
-        trust_regions.judge_step(s, w)
+        trust_regions.assess_step(s, w)
     elif stage == CHECK_DIRECTION:
-        gradient_check.aim_check(s, w)
+        gradient_check.try_check_step(s, w)
     elif stage == CHECK_TRIAL:
-        gradient_check.judge_check(s, w)
+        gradient_check.assess_check(s, w)
     elif stage == NOISE_SAMPLE:
         noise.add_sample(s, w)
-    elif stage == VERDICT:
-        stopping.begin_verdict(s, w)
-    elif stage == VERDICT_CHECKED:
+    elif stage == STOPPING_TEST:
+        stopping.begin_test(s, w)
+    elif stage == STOPPING_CHECKED:
         stopping.after_check(s, w)
-    elif stage == VERDICT_NOISE:
+    elif stage == STOPPING_NOISE:
         stopping.solve_newton(s, w)
-    elif stage == VERDICT_STEP:
-        stopping.weigh_step(s, w)
-    elif stage == VERDICT_SLOPE_NOISE:
-        stopping.weigh_slope(s, w)
-    elif stage == VERDICT_TRIAL:
-        stopping.judge_newton(s)
+    elif stage == STOPPING_STEP:
+        stopping.assess_length(s, w)
+    elif stage == STOPPING_SLOPE_NOISE:
+        stopping.assess_slope(s, w)
+    elif stage == STOPPING_TRIAL:
+        stopping.assess_newton_step(s)
     elif stage == SADDLE_SEARCH:
-        saddles.begin_screen(s, w)
+        saddles.begin_search_for_saddle(s, w)
     elif stage == SADDLE_START:
-        saddles.screen(s, w)
+        saddles.solve_for_random_vector(s, w)
     elif stage == SADDLE_FOUND:
-        saddles.after_screen(s)
+        saddles.after_solve(s)
     elif stage == ESCAPE_TRIAL:
         saddles.escape(s, w)
     elif stage == EDGE_DIRECTION:
         edge.try_direction(s)
     elif stage == EDGE_TRIAL:
-        edge.judge_trial(s, w)
+        edge.assess_trial(s, w)
 
 
 def record(s: State, history: Table, now: float) -> None:
     """Write the latest iteration's row of the history, if it is new."""
-    if s.recorded < s.nit:
-        row, s.recorded = s.nit, s.nit
-        history[row, 0], history[row, 1], history[row, 2] = s.cost, s.norm, s.step_length
+    if s.next_row <= s.nit:
+        row, s.next_row = s.nit, s.nit + 1
+        history[row, 0], history[row, 1], history[row, 2] = s.cost, s.grad_norm, s.step_length
         history[row, 3], history[row, 4] = now, s.kept

@@ -26,7 +26,7 @@ from .vectors import dot
 
 
 def conclude(s: State, status: int) -> None:
-    if s.is_open and s.nit < s.maxiter:
+    if s.has_edge_at_infinity and s.nit < s.maxiter:
         s.conclusion = status
         ask(s, AMBIENT_DESCENT, EDGE_DIRECTION)
     else:
@@ -35,15 +35,15 @@ def conclude(s: State, status: int) -> None:
 
 def try_direction(s: State) -> None:
     if 0 < s.length < np.inf:
-        try_step(s, s.extent / s.length, EDGE_TRIAL)
+        try_step(s, s.point_size / s.length, EDGE_TRIAL)
     else:
         finish(s, s.conclusion)
 
 
-def judge_trial(s: State, w: Vectors) -> None:
+def assess_trial(s: State, w: Vectors) -> None:
     allowed = 0.0 if s.monotone else rounding_of_cost(s)
     first, last = dot(w, G, S), dot(w, G_TRIAL, S)
     if s.trial_cost <= s.cost + allowed and last < 2 * first < 0:  # the way down is steepening
-        s.fruitless, s.radius, s.kept, s.stage = 0, 0.0, 1.0, ACCEPT
+        s.failed_tests, s.radius, s.kept, s.stage = 0, 0.0, 1.0, ACCEPT
     else:
         finish(s, s.conclusion)

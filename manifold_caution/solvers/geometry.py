@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ..caution import CautiousStep
-from ..problems.objective import Differentiable, Lanes, Product
+from ..problems.objective import Differentiable, PerProblem, Product
 from ..problems.point import Point, on_host, wide
-from .iteration import FEW_DIGITS
+from .iteration import ROUNDING_UNITS
 from .state import (
     AMBIENT_DESCENT,
     CORRECTION,
@@ -41,19 +41,19 @@ CLIPPED = 1e-2
 step by less, and a long one may as well be treated as bent."""
 
 
-def _norm(v: Tensor) -> Lanes:
+def _norm(v: Tensor) -> PerProblem:
     return torch.linalg.vector_norm(wide(v), dim=-1).numpy(force=True)
 
 
-def _dot(a: Tensor, b: Tensor) -> Lanes:
+def _dot(a: Tensor, b: Tensor) -> PerProblem:
     return torch.linalg.vecdot(wide(a), wide(b)).numpy(force=True)
 
 
-def _all(lanes: Lanes) -> bool:
-    return bool(lanes.all() if lanes.ndim else lanes)
+def _all(selected: PerProblem) -> bool:
+    return bool(selected.all() if selected.ndim else selected)
 
 
-def _column(values: Lanes, like: Tensor) -> Tensor:
+def _column(values: PerProblem, like: Tensor) -> Tensor:
     dtype = torch.bool if values.dtype == bool else like.dtype
     return torch.tensor(np.asarray(values)[..., None], dtype=dtype, device=like.device)
 
@@ -70,7 +70,9 @@ class TorchGeometry:
             self.variables.dtype,
             torch.device(self.variables.device),
         )
-        self._rows = (vectors[:, :PAIRS] if self.variables.lanes else vectors[0, :PAIRS]).unbind(-2)
+        self._rows = (
+            vectors[:, :PAIRS] if self.variables.batch_shape else vectors[0, :PAIRS]
+        ).unbind(-2)
         self._in_place = same and len(states) == 1
         self._here: Point | None = None
         self._fields: dict[str, np.ndarray] = {}
@@ -78,12 +80,12 @@ class TorchGeometry:
         self._product: tuple[Point, Product | None] | None = None
         self._steps: tuple[Point, list[CautiousStep]] | None = None
 
-    def field(self, name: str) -> Lanes:
+    def field(self, name: str) -> PerProblem:
         if name not in self._fields:
-            self._fields[name] = self.states[name].reshape(self.variables.lanes)
+            self._fields[name] = self.states[name].reshape(self.variables.batch_shape)
         return self._fields[name]
 
-    def asking(self, requests: int) -> Lanes:
+    def asking(self, requests: int) -> PerProblem:
         return self.field("request") & requests > 0
 
     def read(self, row: int) -> Tensor:
@@ -91,19 +93,19 @@ class TorchGeometry:
         variables, v = self.variables, self._rows[row]
         return v if self._in_place else v.to(variables.dtype).to(variables.device).contiguous()
 
-    def _write(self, row: int, v: Tensor, lanes: Lanes) -> None:
-        if _all(lanes):
+    def _write(self, row: int, v: Tensor, selected: PerProblem) -> None:
+        if _all(selected):
             self._rows[row].copy_(v)
         else:
-            chosen = torch.from_numpy(np.flatnonzero(lanes))
+            chosen = torch.from_numpy(np.flatnonzero(selected))
             self._vectors[chosen, row] = v[chosen].to(self._vectors)
 
-    def _report(self, lanes: Lanes, **fields: Lanes) -> None:
+    def _report(self, selected: PerProblem, **fields: PerProblem) -> None:
         for name, values in fields.items():
-            np.copyto(self.field(name), values, where=lanes)
+            np.copyto(self.field(name), values, where=selected)
 
-    def _only(self, lanes: Lanes, v: Tensor, otherwise: Tensor | float = 0.0) -> Tensor:
-        return v if _all(lanes) else torch.where(_column(lanes, v), v, otherwise)
+    def _only(self, selected: PerProblem, v: Tensor, otherwise: Tensor | float = 0.0) -> Tensor:
+        return v if _all(selected) else torch.where(_column(selected, v), v, otherwise)
 
     def here(self) -> Point:
         x = self.read(X)
@@ -123,10 +125,10 @@ class TorchGeometry:
 
     # Requests that need no evaluation.
 
-    def direct(self, lanes: Lanes, d: Tensor, masked: bool = False) -> None:
+    def direct(self, selected: PerProblem, d: Tensor, masked: bool = False) -> None:
         """Answer a request with the direction `d`."""
-        self._write(D, d, lanes)
-        self._report(lanes, length=self._length(d), request=NOTHING)
+        self._write(D, d, selected)
+        self._report(selected, length=self._length(d), request=NOTHING)
         counts = (
             [step.counts for step in self.cautious_steps() if step.counts is not None]
             if masked
@@ -134,9 +136,9 @@ class TorchGeometry:
         )
         if counts:
             kept, voters = on_host(torch.stack(counts).sum(0))
-            self._report(lanes, kept=np.where(voters > 0, kept / voters, 1.0))
+            self._report(selected, kept=np.where(voters > 0, kept / voters, 1.0))
 
-    def _length(self, v: Tensor) -> Lanes:
+    def _length(self, v: Tensor) -> PerProblem:
         return _norm(v) if self.variables.orthonormal else self.here().length(v)
 
     def _face(self, v: Tensor) -> Tensor:
@@ -147,31 +149,32 @@ class TorchGeometry:
         return self._only(holding, here.each("face", v), v) if holding.any() else v
 
     def project(self) -> None:
-        lanes = self.asking(PROJECTION)
-        self.direct(lanes, self._face(self._only(lanes, self.read(D))))
+        selected = self.asking(PROJECTION)
+        self.direct(selected, self._face(self._only(selected, self.read(D))))
 
     def perturb(self) -> None:
-        lanes, here = self.asking(PERTURBATION), self.here()
+        selected, here = self.asking(PERTURBATION), self.here()
         self.direct(
-            lanes, self._face(here.each("coordinates", here.x * self._only(lanes, self.read(D))))
+            selected,
+            self._face(here.each("coordinates", here.x * self._only(selected, self.read(D)))),
         )
 
     def descend_ambiently(self) -> None:
-        lanes, egrad = self.asking(AMBIENT_DESCENT), self.read(EGRAD)
+        selected, egrad = self.asking(AMBIENT_DESCENT), self.read(EGRAD)
         unit = egrad / egrad.abs().amax(-1, keepdim=True).clamp_min(torch.finfo(egrad.dtype).tiny)
-        d = self._face(self.here().each("coordinates", self._only(lanes, -unit)))
-        self.direct(lanes, d)
+        d = self._face(self.here().each("coordinates", self._only(selected, -unit)))
+        self.direct(selected, d)
 
     def mask(self) -> None:
-        lanes, steps = self.asking(MASK), self.cautious_steps()
-        update = -self._only(lanes, self.read(D))
+        selected, steps = self.asking(MASK), self.cautious_steps()
+        update = -self._only(selected, self.read(D))
         masked = self.variables.each(CautiousStep.direction, steps, update, self.read(EGRAD))
-        self.direct(lanes, -masked, masked=True)
+        self.direct(selected, -masked, masked=True)
 
     def precondition(self) -> None:
         """Turn a covector into a vector, by the metric and then the user's preconditioner."""
-        lanes, here, variables = self.asking(PRECONDITIONER), self.here(), self.variables
-        c = self._only(lanes, self.read(D))
+        selected, here, variables = self.asking(PRECONDITIONER), self.here(), self.variables
+        c = self._only(selected, self.read(D))
         if self.cost.precondition is not None:  # whose model has no normal directions
             v = self.cost.precondition(here, c, bool(self.field("shift") > 0))
         else:
@@ -182,25 +185,25 @@ class TorchGeometry:
                 self._preconditioner(*given), "The preconditioner's result"
             )
             v = here.each("coordinates", output)
-        self._write(D, v, lanes)
-        self._report(lanes, request=NOTHING)
+        self._write(D, v, selected)
+        self._report(selected, request=NOTHING)
 
     def multiply(self) -> None:
         """Put the exact Euclidean product in HD, or NaN if there is none."""
-        lanes, here = self.asking(PRODUCT), self.here()
+        selected, here = self.asking(PRODUCT), self.here()
         if self._product is None or self._product[0] is not here:
             self._product = here, self.cost.hessian(here.x, True)
-        v = here.each("vector", self._only(lanes, self.read(D)))
+        v = here.each("vector", self._only(selected, self.read(D)))
         product = None if self._product[1] is None else self._product[1](v)
-        self._write(HD, v * torch.nan if product is None else product, lanes)
-        self._report(lanes, request=CORRECTION)
+        self._write(HD, v * torch.nan if product is None else product, selected)
+        self._report(selected, request=CORRECTION)
 
     def correct(self) -> None:
-        lanes = self.asking(CORRECTION)
-        product, d = (self._only(lanes, self.read(row)) for row in (HD, D))
+        selected = self.asking(CORRECTION)
+        product, d = (self._only(selected, self.read(row)) for row in (HD, D))
         image = self.here().each("hessian", self.read(EGRAD), product, d)
-        self._write(HD, self._face(image) if self.field("holds_all").any() else image, lanes)
-        self._report(lanes, request=NOTHING)
+        self._write(HD, self._face(image) if self.field("holds_all").any() else image, selected)
+        self._report(selected, request=NOTHING)
 
     def hessian(self, v: Tensor) -> Tensor:
         """Return the Riemannian Hessian along `v` for every problem, outside their decisions."""
@@ -208,7 +211,7 @@ class TorchGeometry:
         exact = self.cost.hessian(here.x, True)
         product = None if exact is None else exact(here.each("vector", v))
         if product is None or not product.isfinite().all():
-            width = np.sqrt(self.cost.eps * self.field("extent") * self.field("detail"))
+            width = np.sqrt(self.cost.eps * self.field("point_size") * self.field("length_scale"))
             t = _column(width / np.maximum(here.length(v), width), v)
             product = (self.cost.gradient(here.each("projected_step", t * v)) - egrad) / t
         return here.each("hessian", egrad, product, v)
@@ -227,21 +230,20 @@ class TorchGeometry:
         self._trial = here if x is here.x else Point(self.variables, x)
         return x
 
-    def measure(self, cost: Lanes, egrad: Tensor) -> None:
+    def measure(self, cost: PerProblem, egrad: Tensor) -> None:
         """Take in the evaluation at the trial points."""
         here, there = self.here(), self._trial
         assert there is not None
-        if (lanes := self.asking(DIFFERENCE)).any():
-            self._difference(lanes, here, there, egrad)
-        if not (lanes := self.asking(TRIAL)).any():
+        if (selected := self.asking(DIFFERENCE)).any():
+            self._difference(selected, here, there, egrad)
+        if not (selected := self.asking(TRIAL)).any():
             return
         g, s = there.each("stationarity", egrad), here.each("difference", there.x)
-        y, pull = g - self.read(G), there.each("pullback", egrad)
-        clipped = np.zeros_like(lanes)
+        y, pulled_back = g - self.read(G), there.each("pullback", egrad)
+        clipped = np.zeros_like(selected)
         if here.is_bounded:
-            clipped = _norm(s - self._step) > CLIPPED * _norm(
-                self._step
-            ) + FEW_DIGITS * self.cost.eps * _norm(here.x)
+            rounding = ROUNDING_UNITS * self.cost.eps * _norm(here.x)
+            clipped = _norm(s - self._step) > CLIPPED * _norm(self._step) + rounding
             # The jump in g⊥ where a bound comes or goes is neither curvature nor noise.
             y = self._only(clipped, there.each("face", y, egrad), y) if clipped.any() else y
         pairs = list(zip(here.spaces, there.spaces, strict=True))
@@ -250,29 +252,29 @@ class TorchGeometry:
         sizes = np.array(there.sizes())
         scaled = np.array([space.has_length_scale for space in there.spaces])
         for row, v in ((X_TRIAL, there.x), (EGRAD_TRIAL, egrad), (G_TRIAL, g), (S, s), (Y, y)):
-            self._write(row, v, lanes)
+            self._write(row, v, selected)
         self._report(
-            lanes,
+            selected,
             trial_cost=np.where(np.isfinite(cost) & np.isfinite(norm), cost, np.nan),
-            trial_norm=norm,
+            trial_grad_norm=norm,
             trial_slope=_dot(g, velocity) / self.field("t"),
-            trial_pull=_norm(pull),
-            trial_terms=_norm(egrad * there.x) * self.variables.length**0.5,
+            trial_egrad_norm=_norm(pulled_back),
+            trial_term_size=_norm(egrad * there.x) * self.variables.length**0.5,
             trial_x_norm=x_norm,
             trial_size=np.linalg.norm(sizes, axis=0),
             trial_least_scale=sizes[scaled].min(0, initial=np.inf),
             trial_least_flat=sizes[~scaled].min(0, initial=np.inf),
-            stride=self._length(s),
+            trial_step_length=self._length(s),
             clipped=clipped,
             request=NOTHING,
         )
 
-    def _difference(self, lanes: Lanes, here: Point, there: Point, egrad: Tensor) -> None:
+    def _difference(self, selected: PerProblem, here: Point, there: Point, egrad: Tensor) -> None:
         base = self.read(EGRAD)
         if here.is_bounded:
             # Where a bound cut the step, the difference starts from a point further inside.
-            lost = self._only(lanes, here.each("difference", there.x) - self._step)
+            lost = self._only(selected, here.each("difference", there.x) - self._step)
             if (_norm(lost) > np.sqrt(self.cost.eps) * _norm(self._step)).any():
                 base = self.cost.gradient(here.each("projected_step", lost))
-        self._write(HD, (egrad - base) / _column(self.field("t"), base), lanes)
-        self._report(lanes, request=CORRECTION)
+        self._write(HD, (egrad - base) / _column(self.field("t"), base), selected)
+        self._report(selected, request=CORRECTION)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..problems.objective import Differentiable, Lanes, Objective
+from ..problems.objective import Differentiable, Objective, PerProblem
 from ..problems.variables import Variables
 from . import decide
 from .geometry import TorchGeometry
@@ -39,16 +39,17 @@ from .status import CONVERGED, RUNNING
 
 LARGEST_COMPILED = 2**18
 """Beyond this many coordinates in a problem, or multiplications at a point, torch's threads win."""
-FULL_MEMORY = (256, 2**23)
+FULL_MEMORY_DIMENSION, FULL_MEMORY_ENTRIES = 256, 2**23
 """Conjugate gradients remember every direction up to this dimension, at which that costs about as
 much as a cheap gradient, and up to this many numbers in the whole batch."""
-LONGEST_STEP = (4.0, 2.0)
-"""The longest step as a multiple of the point's size: under the ambient metric, and under another.
-There, a longer one can end at the manifold's edge, where the cost is flat and tells nothing."""
+MAX_STEP_RATIO, MAX_STEP_RATIO_UNDER_METRIC = 4.0, 2.0
+"""The longest step as a multiple of the point's size. Under a metric other than the ambient one, a
+longer step can end at the manifold's edge, where the cost is flat and tells nothing."""
 
 BLOCK = np.dtype(
-    [(name, int) for name in ("kind", "start", "points", "rows", "columns", "single")]
-    + [("radius", float)]
+    [(name, int) for name in ("kind", "start", "points", "rows", "columns")]
+    + [("is_single", bool), ("keeps_norm", bool), ("radius", float)],
+    align=True,
 )
 _KINDS = ("flat", "sphere", "stiefel", "grassmann")
 
@@ -57,9 +58,9 @@ class Outcome(NamedTuple):
     """Where a solve has left each problem."""
 
     x: Tensor
-    cost: Lanes
-    grad_norm: Lanes
-    status: Lanes
+    cost: PerProblem
+    grad_norm: PerProblem
+    status: PerProblem
     egrad: Tensor | None = None
     """The gradient of the user's cost at `x`, if it is at hand."""
 
@@ -76,9 +77,10 @@ def compiled_blocks(variables: Variables) -> np.ndarray:
             height, width = block.shape[-2:]
             if block.is_complex or not width <= height <= LARGEST_COMPILED / width**2:
                 return np.zeros(0, BLOCK)
+        keeps_norm = form.radius is None
         single = block.dtype.to_real() == torch.float32
         shape = (block.span.start, block.points, height, width)
-        rows.append((_KINDS.index(form.kind), *shape, single, form.radius or 0.0))
+        rows.append((_KINDS.index(form.kind), *shape, single, keeps_norm, form.radius or 1.0))
     return np.array(rows, BLOCK)
 
 
@@ -86,19 +88,24 @@ class Solve:
     """One unconstrained solve of a batch, from `x`. Only the `wanted` problems move."""
 
     def __init__(
-        self, cost: Differentiable, x: Tensor, wanted: Lanes, options: Options, settings: dict
+        self, cost: Differentiable, x: Tensor, wanted: PerProblem, options: Options, settings: dict
     ) -> None:
         self.cost, self.variables = cost, cost.variables
-        variables, count, n = cost.variables, math.prod(cost.variables.lanes), cost.variables.length
-        small = n <= FULL_MEMORY[0] and count * n * n <= FULL_MEMORY[1]
+        variables, count, n = (
+            cost.variables,
+            math.prod(cost.variables.batch_shape),
+            cost.variables.length,
+        )
+        small = n <= FULL_MEMORY_DIMENSION and count * n * n <= FULL_MEMORY_ENTRIES
         states = self.states = np.zeros(count, STATE)
         settings = options.settings(variables, cost) | settings
         settings |= {"dimension": n, "cg_memory": max(n, 2) if small else 1, "eps": cost.eps}
         ambient = all(block.manifold.has_ambient_coordinates for block in variables.blocks)
         settings |= {
-            "longest_share": LONGEST_STEP[not ambient],
-            "is_open": not ambient,
-            "recorded": settings["nit"],
+            "max_step_ratio": MAX_STEP_RATIO if ambient else MAX_STEP_RATIO_UNDER_METRIC,
+            "has_edge_at_infinity": not ambient,
+            "has_full_memory": small,
+            "next_row": settings["nit"] + 1,
         }
         for name, value in settings.items():
             states[name] = value
@@ -159,8 +166,8 @@ class Solve:
             self._evaluate(gradient_only=not pending & TRIAL)
             return True
         assert self._cascade is not None
-        lanes = self.geometry.asking(CASCADE)
-        self.geometry.direct(lanes, self._cascade.propose(self.geometry, lanes), masked=True)
+        selected = self.geometry.asking(CASCADE)
+        self.geometry.direct(selected, self._cascade.propose(self.geometry, selected), masked=True)
         return False
 
     def _evaluate(self, gradient_only: bool) -> None:
@@ -181,7 +188,7 @@ class Solve:
     def outcome(self, halted: int | None = None, best: bool = False) -> Outcome:
         """Return where each problem is, or with `best` the best point that it has been at."""
         field, x = self.geometry.field, self.geometry.read(X).clone()
-        cost, norm, status = (field(name).copy() for name in ("cost", "norm", "status"))
+        cost, norm, status = (field(name).copy() for name in ("cost", "grad_norm", "status"))
         running = status == RUNNING
         if best and (worse := running & (cost > field("best_cost"))).any():
             x = torch.where(
@@ -189,7 +196,7 @@ class Solve:
             )
             cost, norm = (
                 np.where(worse, field("best_cost"), cost),
-                np.where(worse, field("best_norm"), norm),
+                np.where(worse, field("best_grad_norm"), norm),
             )
         status = np.where(running, RUNNING if halted is None else halted, status)
         known = isinstance(self.cost, Objective) and not best

@@ -88,7 +88,7 @@ def minimize(
         def solve() -> Result:
             if rules:
                 return solve_constrained(objective, rules, x, run)
-            return run.result(run.descend(objective, x, np.full(variables.lanes, True)[()]))
+            return run.result(run.descend(objective, x, np.full(variables.batch_shape, True)[()]))
 
         result = run.guarded(x, solve)
     if chosen.disp:

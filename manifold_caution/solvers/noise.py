@@ -10,7 +10,8 @@ from .state import NOISE_DIRECTION, PERTURBATION, D, P, State, Vectors, Y, ask
 from .vectors import dot, randomize
 
 SAMPLES = 4
-LAST_DIGITS = 4
+"""Four give a root mean square to within about a third, which the stopping test's margins cover."""
+PERTURBATION_UNITS = 4
 """Each entry of x is changed by up to this many times ε, so that most round to another number."""
 
 
@@ -27,19 +28,19 @@ def _perturb(s: State, w: Vectors) -> None:
 
 
 def add_sample(s: State, w: Vectors) -> None:
-    if s.trial_cost == s.trial_cost:
+    if not np.isnan(s.trial_cost):
         # Each is a root mean square.
         share = 1 / np.sqrt(SAMPLES)
         s.cost_noise = np.hypot(s.cost_noise, share * (s.trial_cost - s.cost))
         s.gradient_noise = np.hypot(s.gradient_noise, share * np.sqrt(dot(w, Y, Y)))
         s.slope_noise = np.hypot(s.slope_noise, share * dot(w, Y, P))
-    s.resolution = max(s.resolution, s.stride)
+    s.resolution = max(s.resolution, s.trial_step_length)
     s.samples += 1
     if s.samples < SAMPLES:
         _perturb(s, w)
         return
-    # So small a change may not stir the error of differences, nor the rounding that is left of
-    # the gradient's normal part when the projection subtracts it.
-    s.gradient_noise = max(s.gradient_noise, s.gradient_error, s.eps * s.pull)
+    # Two errors may not vary over so small a change: that of finite differences, and the rounding
+    # that is left when the projection subtracts the gradient's normal part.
+    s.gradient_noise = max(s.gradient_noise, s.gradient_error, s.eps * s.egrad_norm)
     s.slope_noise = max(s.slope_noise, s.gradient_error * np.sqrt(dot(w, P, P) / s.dimension))
     s.stage = s.then

@@ -133,7 +133,8 @@ class Options:
             "screen_steps": values["screen_steps"],
             "maxiter": self.maxiter,
             "handover_maxiter": self._handover_maxiter,
-            "tol": math.nan if self.tol is None else self.tol,
+            "has_tol": self.tol is not None,
+            "tol": self.tol or 0.0,
             "rise_tolerance": values.get("tolerance", 0.0),
             "masked": any(block.mask is not None for block in variables.blocks),
             "preconditioned": bool(

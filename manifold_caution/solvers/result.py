@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .. import plots
-from ..problems.objective import Lanes, Objective
+from ..problems.objective import Objective, PerProblem
 from ..problems.variables import Variables
 from .loop import Outcome
 from .status import Status
@@ -64,14 +64,14 @@ class Result:
         cls,
         objective: Objective,
         outcome: Outcome,
-        nit: Lanes,
-        nfev: Lanes,
-        njev: Lanes,
+        nit: PerProblem,
+        nfev: PerProblem,
+        njev: PerProblem,
         method: str,
         history: Callable[[], np.recarray],
     ) -> "Result":
         variables, (x, cost, grad_norm, status, egrad) = objective.variables, outcome
-        codes = np.broadcast_to(status, variables.lanes)
+        codes = np.broadcast_to(status, variables.batch_shape)
         statuses = [_STATUSES[code] for code in codes.ravel().tolist()]
         messages = [code.message for code in statuses]
         return cls(
@@ -79,8 +79,8 @@ class Result:
             fun=for_user(variables, cost),
             grad_norm=for_user(variables, grad_norm),
             success=for_user(variables, codes == Status.CONVERGED),
-            status=statuses if variables.lanes else statuses[0],
-            message=messages if variables.lanes else messages[0],
+            status=statuses if variables.batch_shape else statuses[0],
+            message=messages if variables.batch_shape else messages[0],
             nit=for_user(variables, nit),
             nfev=for_user(variables, nfev),
             njev=for_user(variables, njev),
@@ -152,9 +152,9 @@ class Result:
         return "\n".join(f"{name:>9}: {text}" for name, text in rows.items())
 
 
-def for_user(variables: Variables, values: Lanes) -> Any:
+def for_user(variables: Variables, values: PerProblem) -> Any:
     """Return a Python number for one problem, and for a batch an array or tensor as `x0` was."""
-    if not variables.lanes:
+    if not variables.batch_shape:
         return np.asarray(values).item()
     return np.array(values) if variables.numpy else torch.from_numpy(np.array(values))
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._arguments import require
 from .._settings import geometry
 from ..problems.differences import OutOfTime
-from ..problems.objective import Differentiable, Lanes, Objective
+from ..problems.objective import Differentiable, Objective, PerProblem
 from ..problems.variables import Variables
 from .loop import Outcome, Solve
 from .options import METHODS, Options
@@ -75,11 +75,13 @@ class Run:
         self.asked, self.adapts, self.method = options.asked, options.adapts, options.name
         self.callback, self.bar, self._result_type = callback, bar, result_type
         self._wants_result = callback is not None and _takes_result(callback)
-        self.nit: Lanes = np.zeros(self.variables.lanes, int)[()]
+        self.nit: PerProblem = np.zeros(self.variables.batch_shape, int)[()]
         self.halted: Status | None = None
         self.last: Outcome | None = None
-        self._rows = np.full((math.prod(self.variables.lanes), 128, len(HISTORY.descr)), np.nan)
-        self._spared = np.zeros(self.variables.lanes, int)
+        self._rows = np.full(
+            (math.prod(self.variables.batch_shape), 128, len(HISTORY.descr)), np.nan
+        )
+        self._evaluations_for_others = np.zeros(self.variables.batch_shape, int)
         """The evaluations that were made for other problems, after each had finished."""
         self._started = time.perf_counter()
 
@@ -117,26 +119,33 @@ class Run:
         if (needed := int(np.max(self.nit)) + iterations + 1) > self._rows.shape[1]:
             self._rows = np.pad(self._rows, ((0, 0), (0, needed), (0, 0)), constant_values=np.nan)
 
-    def _write(self, lanes: Lanes, **columns: Lanes) -> None:
+    def _write(self, selected: PerProblem, **columns: PerProblem) -> None:
         """Write into the latest row of some problems."""
-        chosen = np.flatnonzero(lanes)
+        chosen = np.flatnonzero(selected)
         for name, values in columns.items():
             place = chosen, np.ravel(self.nit)[chosen], (HISTORY.names or ()).index(name)
-            self._rows[place] = np.broadcast_to(values, self.variables.lanes).ravel()[chosen]
+            self._rows[place] = np.broadcast_to(values, self.variables.batch_shape).ravel()[chosen]
 
-    def start(self, cost: Lanes, grad_norm: Lanes) -> None:
+    def start(self, cost: PerProblem, grad_norm: PerProblem) -> None:
         """Write the history's first row, unless there is one."""
         if np.isnan(self._rows[:, 0, 3]).all():
             self._write(
                 self.nit == 0, cost=cost, grad_norm=grad_norm, step=0.0, time=self._elapsed()
             )
 
-    def advance(self, x: Tensor, cost: Lanes, grad_norm: Lanes, step: Lanes, lanes: Lanes) -> None:
+    def advance(
+        self,
+        x: Tensor,
+        cost: PerProblem,
+        grad_norm: PerProblem,
+        step: PerProblem,
+        selected: PerProblem,
+    ) -> None:
         """Count an iteration that was not taken by `descend`, and show it to the observers."""
         self._reserve(1)
-        self.nit = self.nit + lanes
+        self.nit = self.nit + selected
         self._write(
-            lanes, cost=cost, grad_norm=grad_norm, step=step, time=self._elapsed(), kept=1.0
+            selected, cost=cost, grad_norm=grad_norm, step=step, time=self._elapsed(), kept=1.0
         )
         self._show(Outcome(x, cost, grad_norm, Status.RUNNING))
         self.halt()
@@ -155,13 +164,15 @@ class Run:
             self.halted = Status.CALLBACK
 
     def descend(
-        self, cost: Differentiable, x: Tensor, wanted: Lanes, *, goal: Lanes | None = None
+        self, cost: Differentiable, x: Tensor, wanted: PerProblem, *, goal: PerProblem | None = None
     ) -> Outcome:
         """Minimize `cost` from `x` in the `wanted` problems, without constraints.
 
-        With a `goal`, stop at that norm of the gradient, with no verdict.
+        With a `goal`, stop at that norm of the gradient, without the stopping test.
         """
-        settings = {"nit": self.nit, "goal": np.nan if goal is None else goal}
+        settings = {"nit": self.nit}
+        if goal is not None:
+            settings |= {"has_goal": True, "goal": goal}
         if cost is not self.objective:
             settings["adapts"] = False  # a penalty on inequalities has no second derivative
         solve = Solve(cost, x, wanted, self.options, settings)
@@ -183,34 +194,30 @@ class Run:
             raise
         field = solve.geometry.field
         self.nit, self.method = field("nit").copy()[()], _NAMES[solve.states["method"].max()]
-        self._spared += field("nfev").max() - field("nfev")
-        uphill = self.halted is Status.MAX_TIME or field("watch").any()
+        self._evaluations_for_others += field("nfev").max() - field("nfev")
+        uphill = self.halted is Status.MAX_TIME or field("watchdog_steps").any()
         if not uphill or cost is not self.objective:
             return solve.outcome(self.halted)
         best = solve.outcome(self.halted, best=True)
         self._write(wanted, cost=best.cost, grad_norm=best.grad_norm)
         return best
 
-    def _iterate(self, solve: Solve, wanted: Lanes) -> None:
-        shown_cost = getattr(solve.cost, "shown_cost", None)
-        observed = self.callback is not None or self.bar is not None or shown_cost is not None
-        evaluated, room, max_time, nit = (
-            False,
-            0,
-            self.options.max_time,
-            solve.geometry.field("nit"),
-        )
+    def _iterate(self, solve: Solve, wanted: PerProblem) -> None:
+        user_cost = getattr(solve.cost, "user_cost", None)
+        observed = self.callback is not None or self.bar is not None or user_cost is not None
+        max_time, nit = self.options.max_time, solve.geometry.field("nit")
+        evaluated, room = False, 0  # the rows that are left in the history
         unseen = wanted & (self.nit == 0)
         while True:
-            if room < 8:  # more than one call can take
+            if room < 8:  # one call to `advance` counts fewer iterations than that
                 self.nit, room = self.nit if observed else nit.copy()[()], 100
                 self._reserve(room)
             now, room = self._elapsed(), room - 1
             pending = solve.advance(self._rows, evaluated, now)
             if observed and solve.has_started and ((moved := nit > self.nit) | unseen).any():
                 self.nit, here = nit.copy()[()], solve.outcome()
-                if shown_cost is not None:
-                    here = here._replace(cost=shown_cost(here.x))
+                if user_cost is not None:
+                    here = here._replace(cost=user_cost(here.x))
                     self._write(moved | unseen, cost=here.cost)
                 unseen = np.False_
                 if moved.any():
@@ -222,7 +229,7 @@ class Run:
             evaluated = solve.serve(pending)
 
     def result(self, outcome: Outcome) -> Result:
-        rows, nit, lanes = self._rows, np.ravel(self.nit).copy(), self.variables.lanes
+        rows, nit, batch_shape = self._rows, np.ravel(self.nit).copy(), self.variables.batch_shape
 
         def history() -> np.recarray:
             # A problem that has finished keeps its last cost, with no step.
@@ -230,10 +237,12 @@ class Run:
             table = np.take_along_axis(rows, np.minimum(count, nit[:, None])[..., None], 1)
             table[count > nit[:, None], 2], table[count > nit[:, None], 4] = 0, np.nan
             columns = np.ascontiguousarray(table.swapaxes(0, 1)).view(HISTORY)
-            return columns.reshape(len(count), *lanes).view(np.recarray)
+            return columns.reshape(len(count), *batch_shape).view(np.recarray)
 
         counts = (self.objective.nfev, self.objective.njev)
-        nfev, njev = (np.maximum(count - self._spared, min(count, 1)) for count in counts)
+        nfev, njev = (
+            np.maximum(count - self._evaluations_for_others, min(count, 1)) for count in counts
+        )
         return self._result_type.of(
             self.objective, outcome, self.nit, nfev, njev, self.method, history
         )

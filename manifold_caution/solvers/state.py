@@ -70,12 +70,12 @@ FINISHED = 1024
     CHECK_TRIAL,
     NOISE_DIRECTION,
     NOISE_SAMPLE,
-    VERDICT,
-    VERDICT_CHECKED,
-    VERDICT_NOISE,
-    VERDICT_STEP,
-    VERDICT_SLOPE_NOISE,
-    VERDICT_TRIAL,
+    STOPPING_TEST,
+    STOPPING_CHECKED,
+    STOPPING_NOISE,
+    STOPPING_STEP,
+    STOPPING_SLOPE_NOISE,
+    STOPPING_TRIAL,
     SADDLE_SEARCH,
     SADDLE_START,
     SADDLE_FOUND,
@@ -99,34 +99,37 @@ _SETTINGS = {
     "momentum": float,
     "memory": int,  # pairs for L-BFGS
     "cg_memory": int,  # directions that conjugate gradients keep conjugate
+    "has_full_memory": bool,  # whether that is all of them, as in a small problem, or only one
     "max_inner": int,
-    "screen_steps": int,
+    "screen_steps": int,  # the least number of steps in the search for a saddle
     "maxiter": int,
     "handover_maxiter": int,  # the most iterations after handing over
-    "tol": float,  # NaN for the default
-    "goal": float,  # a gradient norm at which to stop with no verdict, or NaN
+    "has_tol": bool,
+    "tol": float,
+    "has_goal": bool,
+    "goal": float,  # a gradient norm at which to stop without the stopping test
     "rise_tolerance": float,  # Atlas's
     "masked": bool,
     "preconditioned": bool,
-    "has_model": bool,  # whether that is by a model of the cost, which is near the true Hessian
+    "has_model": bool,  # whether the preconditioner is Gauss and Newton's model of the cost
     "has_exact": bool,  # whether exact Hessian products can be had
     "exact": bool,  # whether they are in use
     "dimension": int,  # the number of real coordinates
-    "is_open": bool,  # whether a metric may put the edge of the set at infinity
-    "longest_share": float,  # the longest step, as a multiple of `extent`
+    "has_edge_at_infinity": bool,  # whether a metric may put the edge of the set there
+    "max_step_ratio": float,  # the longest step, as a multiple of `point_size`
 }
 _CONTROL = {
     "request": int,
     "stage": int,
     "then": int,  # the stage after the subroutine that is running
-    "polishing": bool,  # whether the step is the last of a verdict, which then goes on
+    "polishing": bool,  # whether the step is the Newton step of a test that has passed
     "status": int,
     "nit": int,
     "nfev": int,
-    "recorded": int,  # the last iteration that is in the history
-    "t": float,
+    "next_row": int,  # the first iteration that is not yet in the history
+    "t": float,  # the trial step is t·D
     "length": float,  # of D, in the metric
-    "kept": float,
+    "kept": float,  # the share of coordinates that the mask kept
 }
 # What the geometry and the cost report about a trial point.
 _TRIAL = {
@@ -134,26 +137,26 @@ _TRIAL = {
     "cost_error": float,  # what a differenced cost knows of its own noise
     "gradient_error": float,
     "trial_cost": float,  # NaN unless the gradient is finite too
-    "trial_norm": float,  # of the Riemannian gradient
+    "trial_grad_norm": float,  # of the Riemannian gradient
     "trial_slope": float,  # of the cost along the retraction's curve, with respect to t
-    "trial_pull": float,  # the norm of the whole gradient in coordinates, normal part included
-    "trial_terms": float,  # ‖x‖·‖∇f‖ in the ambient space
+    "trial_egrad_norm": float,  # of the whole gradient in coordinates, normal part included
+    "trial_term_size": float,  # ‖x‖·‖∇f‖. Rounding x changes the cost by ε times this
     "trial_x_norm": float,
-    "trial_size": float,
+    "trial_size": float,  # the norm of the tangent space's `magnitudes`
     "trial_least_scale": float,  # the size of the smallest variable that has a length scale
     "trial_least_flat": float,  # the norm of the smallest variable that has none
-    "stride": float,  # the length of S
+    "trial_step_length": float,  # the length of S
     "clipped": bool,  # whether a bound cut the step short
 }
 _POINT = {
     "cost": float,
-    "norm": float,
-    "pull": float,
-    "terms": float,
+    "grad_norm": float,
+    "egrad_norm": float,
+    "term_size": float,
     "x_norm": float,
-    "extent": float,  # the length of a step that would change the point altogether
-    "detail": float,  # the least length on which a variable is taken to matter
-    "peak_flat": float,
+    "point_size": float,  # the length of a step that would change the point altogether
+    "length_scale": float,  # the least length on which a variable is taken to matter
+    "greatest_flat_norm": float,  # the greatest `trial_least_flat` so far
     "first_x_norm": float,
     "step_length": float,
     "least_curvature": float,
@@ -166,24 +169,30 @@ _POINT = {
 }
 _PROGRESS = {
     "best_cost": float,
-    "best_norm": float,  # the gradient's norm at the best point
-    "least_norm": float,
-    "greatest_norm": float,
-    "idle": int,  # iterations without a new least cost or gradient
-    "patience": int,
+    "best_grad_norm": float,  # at the best point
+    "least_grad_norm": float,
+    "greatest_grad_norm": float,
+    "stagnant_steps": int,  # iterations without a new least cost or gradient
+    "patience": int,  # how many of those call for the stopping test
     "milestone": float,  # the gradient's norm when it last fell tenfold
     "milestone_nit": int,
-    "long_steps": float,  # the distance covered by long steps, in units of `extent`
+    "long_step_distance": float,  # the distance covered by long steps, in units of `point_size`
 }
-_DESCENT = {
+_DIRECTION = {
     "pairs": int,  # how many steps the direction has learnt from
     "scale": float,  # the step that suits the preconditioned gradient
-    "sy": float,
+    "sy": float,  # sᵀy for the last step
     "is_steepest": bool,
-    "stuck": bool,  # whether a search along the gradient has failed here
-    "slope": float,
-    "reference": float,
-    "costs": int,
+    "accepted": bool,  # whether Atlas's last step was kept
+    "uphill": bool,  # whether it had a positive slope
+    "averaging": bool,  # whether it is LookAhead's
+}
+# A line search narrows the bracket from `low_t` to `high_t`. A rise is a cost less the start's.
+_LINE_SEARCH = {
+    "search_failed": bool,  # whether a search along the gradient has failed here
+    "slope": float,  # at t = 0
+    "reference": float,  # the cost from which the decrease is measured
+    "costs_seen": int,  # by the non-monotone search
     "attempts": int,
     "low_t": float,
     "low_rise": float,
@@ -193,48 +202,50 @@ _DESCENT = {
     "high_slope": float,
     "best_t": float,
     "best_rise": float,
-    "settling": bool,  # whether the trial is the best of a search that has given up
-    "accepted": bool,  # Atlas's last step
-    "uphill": bool,
-    "averaging": bool,  # whether Atlas's step is LookAhead's
+    "takes_best": bool,  # whether the trial is the best of a search that has given up
 }
-_NEWTON = {
+_TRUST_REGIONS = {
     "radius": float,
     "holds_all": bool,  # whether projections keep every active bound, pressed or not
-    "watch": int,  # the steps that the watchdog still allows above its target
-    "watch_target": float,
-    "watch_length": float,
+    "watchdog_steps": int,  # the steps that the watchdog still allows above its target
+    "watchdog_target": float,  # the cost that those steps must get below
+    "watchdog_length": float,  # of the step that went uphill
+}
+_CONJUGATE_GRADIENTS = {
     "cg_radius": float,
-    "cg_target": float,
-    "cg_doubt": float,  # a residual so small that it may be mostly error
-    "cg_drift": float,  # the distance moved since then
-    "quiet": bool,  # whether the gradient may be all noise
+    "cg_target": float,  # the residual at which the solve ends
+    "cg_error_level": float,  # a residual so small that it may be mostly error
+    "cg_drift": float,  # the distance moved since the residual was that small
     "cg_limit": int,
     "cg_steps": int,
-    "cg_retries": int,
+    "cg_retries": int,  # of the present product
     "cg_ending": int,
     "shift": float,  # added to the Hessian
-    "signal": float,  # ‖Hd‖ / ‖d‖ for the last product
-    "stiffness": float,  # the greatest of those in this verdict
+    "product_norm": float,  # ‖Hd‖ / ‖d‖ for the last product
+    "hessian_norm": float,  # the greatest of those since the stopping test began
     "model_curvature": float,  # pᵀHp
     "residual": float,
-    "judging": bool,  # whether the Newton step is the verdict's
-    "only_idle": bool,  # whether nothing but a lack of progress called for the verdict
-    "within_noise": bool,
-    "conclusion": int,  # the status, unless the point is at the manifold's edge
-    "fruitless": int,  # verdicts in a row that have made no progress
-    "verdict_cost": float,
-    "verdict_length": float,
-    "samples": int,
-    "screen_left": int,
-    "blocked": bool,  # whether a bound cut a step along negative curvature
-    "check_t": float,
-    "check_excess": float,
 }
-STATE = np.dtype(
-    list((_SETTINGS | _CONTROL | _TRIAL | _POINT | _PROGRESS | _DESCENT | _NEWTON).items()),
-    align=True,
+_STOPPING_TEST = {
+    "in_stopping_test": bool,
+    "only_stagnant": bool,  # whether nothing but a lack of progress called for the test
+    "may_be_noise": bool,  # whether the gradient's norm is near that of its noise
+    "within_noise": bool,  # whether the Newton step's slope is too
+    "conclusion": int,  # the status, unless the point is at the manifold's edge
+    "failed_tests": int,  # tests in a row that have made no progress
+    "tested_cost": float,  # the least cost at any test
+    "tested_length": float,  # the shortest Newton step of any test
+    "samples": int,  # of the noise, or of the gradient's check
+    "saddle_steps_left": int,
+    "blocked": bool,  # whether a bound cut a step along negative curvature
+    "check_t": float,  # the first step of the gradient's check
+    "check_excess": float,  # its mismatch at the last step
+}
+_GROUPS = (
+    *(_SETTINGS, _CONTROL, _TRIAL, _POINT, _PROGRESS, _DIRECTION, _LINE_SEARCH),
+    *(_TRUST_REGIONS, _CONJUGATE_GRADIENTS, _STOPPING_TEST),
 )
+STATE = np.dtype([field for group in _GROUPS for field in group.items()], align=True)
 
 
 def ask(s: State, request: int, stage: int) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..._arguments import choose, require
 from ..differences import SCHEMES
-from ..objective import MOST_DIFFERENCED, Lanes, Objective
+from ..objective import MOST_DIFFERENCED, Objective, PerProblem
 from ..point import Point, on_host, wide
 from ..variables import Variables
 from .basis import Basis, Unknowns
@@ -129,19 +129,19 @@ class SumOfSquares(Objective):
     def _weights(self, residuals: Tensor) -> Array:
         return on_host(self.loss.weights(self.form.squares(wide(residuals))))[self.form.owners]
 
-    def value(self, x: Tensor) -> Lanes:
+    def value(self, x: Tensor) -> PerProblem:
         residuals = self.residuals(x)  # a loss may hide an infinity
         return np.float64(self._total(residuals).item() if residuals.isfinite().all() else np.nan)
 
     def _differentiate(
         self, output: Any, leaves: list[Tensor], create_graph: bool
-    ) -> tuple[Lanes, list[Tensor]]:
+    ) -> tuple[PerProblem, list[Tensor]]:
         with torch.enable_grad():
             return super()._differentiate(
                 self._total(self.form.flatten(output)), leaves, create_graph
             )
 
-    def value_and_gradient(self, x: Tensor) -> tuple[Lanes, Tensor]:
+    def value_and_gradient(self, x: Tensor) -> tuple[PerProblem, Tensor]:
         if self.is_derived:
             self.njev += 1
             cost, _, gradients = self._autograd(x, create_graph=False)
@@ -150,7 +150,7 @@ class SumOfSquares(Objective):
             return cost, torch.zeros_like(x)
         return cost, self.linearize(x).egrad
 
-    def gradient(self, x: Tensor, cost: Lanes | None = None) -> Tensor:
+    def gradient(self, x: Tensor, cost: PerProblem | None = None) -> Tensor:
         return self.value_and_gradient(x)[1]
 
     # The Jacobian.
@@ -230,7 +230,7 @@ class SumOfSquares(Objective):
     def _search(self, products: AutogradProducts | DifferenceProducts) -> None:
         unknowns, rows = self.unknowns, self.form.length
         found, too_wide = find_pattern(
-            products.prober(self._compression is None), rows, unknowns.groups
+            products.dependence_test(self._compression is None), rows, unknowns.groups
         )
         if isinstance(products, DifferenceProducts) and too_wide.any():
             if unknowns.count > MOST_DIFFERENCED:

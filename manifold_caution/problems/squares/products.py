@@ -80,7 +80,7 @@ class AutogradProducts:
         slack = eps ** (2 / 3) * (np.linalg.norm(terms) + np.linalg.norm(others))
         return bool(abs(terms.sum() - others.sum()) <= slack)
 
-    def prober(self, is_first: bool) -> Callable[[Array], Array]:
+    def dependence_test(self, is_first: bool) -> Callable[[Array], Array]:
         """A NaN tangent reaches what depends on it, even where the derivative is now zero."""
         entries = self._basis.unknowns.entry_group
         return lambda groups: np.isnan(self._forward(np.where(groups[entries], np.nan, 0.0)))
@@ -167,7 +167,7 @@ class DifferenceProducts:
         """Return the noise in each residual's first difference."""
         return self.noise * (4 if self._stencil.one_sided else 1)
 
-    def prober(self, is_first: bool) -> Callable[[Array], Array]:
+    def dependence_test(self, is_first: bool) -> Callable[[Array], Array]:
         """Return a function that says which residuals change when some groups move.
 
         A start often hides a dependence, as zeros do in a product. So the first search takes long
@@ -189,7 +189,7 @@ class DifferenceProducts:
 
         base = values(origin + 0 * z)
         if is_first and not np.isfinite(base).all():
-            return self.prober(is_first=False)
+            return self.dependence_test(is_first=False)
         return lambda groups: values(origin + groups[basis.unknowns.group_of] * z) != base
 
     def errors(self, matrix: Any, u: Array) -> Array:

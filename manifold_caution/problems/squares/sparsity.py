@@ -12,7 +12,7 @@ Pattern = Any
 """A sparse array in compressed rows, whose entries' places alone matter."""
 
 BRANCHES = 4
-"""Splitting in four takes as few probes as splitting in two, and half as many colourings."""
+"""Splitting in four takes as few products as splitting in two, and half as many colourings."""
 WIDEST_ROW = 64
 """A residual that depends on more groups than this is left out. It would need a colour for each."""
 
@@ -42,7 +42,7 @@ def find_pattern(
     """Return which groups each residual depends on, and whether it was too wide to follow.
 
     `reached(chosen)` says which residuals depend on any of the chosen groups. Runs of groups are
-    split again and again, and all the runs that share no residual are probed at once.
+    split again and again, and all the runs that share no residual are tested at once.
     """
     pattern = scipy.sparse.csr_array(np.ones((residuals, 1), bool))
     wide, length, index = np.zeros(residuals, bool), 1, np.arange(groups)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...problems.constraints import ConstraintSet
-from ...problems.objective import Differentiable, Lanes, Objective
+from ...problems.objective import Differentiable, Objective, PerProblem
 from ...problems.point import on_host
 
 
@@ -24,9 +24,9 @@ class Lagrangian(Differentiable):
 
     def __init__(self, objective: Objective, rows: ConstraintSet, x: Tensor) -> None:
         self.objective, self.rows, self.variables = objective, rows, objective.variables
-        self.multipliers = x.new_zeros(*self.variables.lanes, rows.count)
+        self.multipliers = x.new_zeros(*self.variables.batch_shape, rows.count)
         self.weights = torch.ones_like(self.multipliers)
-        self._recent_costs: list[tuple[Tensor, Lanes]] = []
+        self._recent_costs: list[tuple[Tensor, PerProblem]] = []
         self.eps, self.differences = max(objective.eps, rows.eps), objective.differences
 
     def terms(self, values: Tensor) -> Terms:
@@ -38,7 +38,7 @@ class Lagrangian(Differentiable):
             torch.where(is_inequality, following.clamp_min(0), following),
         )
 
-    def value_and_gradient(self, x: Tensor) -> tuple[Lanes, Tensor]:
+    def value_and_gradient(self, x: Tensor) -> tuple[PerProblem, Tensor]:
         cost, gradient = self.objective.value_and_gradient(x)
         values, pullback = self.rows.linearize(x)
         terms = self.terms(values)
@@ -49,16 +49,16 @@ class Lagrangian(Differentiable):
         values, pullback = self.rows.linearize(x)
         return self.objective.gradient(x) - pullback(self.terms(values).multipliers)
 
-    def shown_cost(self, x: Tensor) -> Lanes:
+    def user_cost(self, x: Tensor) -> PerProblem:
         """Return the user's cost at a point, from the last evaluations if it is among them."""
         for known, cost in self._recent_costs:
             if torch.equal(known, x):
                 return cost
         return self._remember(x, self.objective.value(x))
 
-    def _penalty(self, terms: Terms) -> Lanes:
+    def _penalty(self, terms: Terms) -> PerProblem:
         return -on_host(terms.errors * (self.multipliers + terms.multipliers)).sum(-1) / 2
 
-    def _remember(self, x: Tensor, cost: Lanes) -> Lanes:
+    def _remember(self, x: Tensor, cost: PerProblem) -> PerProblem:
         self._recent_costs = [(x.clone(), cost), *self._recent_costs[:1]]
         return cost

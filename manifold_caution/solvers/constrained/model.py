@@ -14,7 +14,7 @@ from torch import Tensor
 from ...manifolds import TangentSpace
 from ...manifolds.linalg import real_view
 from ...problems.bounds import is_box
-from ...problems.constraints import NOISE_MARGIN, NUDGE, ConstraintSet, rounding_scales
+from ...problems.constraints import NOISE_MARGIN, PERTURBATION_UNITS, ConstraintSet, rounding_scales
 from ...problems.objective import Objective
 from ...problems.point import Point, on_host
 from ...problems.variables import Block
@@ -114,7 +114,7 @@ class Model:
         self.jacobian = np.r_[rows @ self.directions, bounds]
         self.is_finite = bool(np.isfinite(self.gradient).all() and np.isfinite(self.jacobian).all())
         # Rounding x alone moves a row by eps·|∇c|ᵀ|x|. A differenced ∇c lacks its normal part.
-        noise = NUDGE * problem.eps * (abs(rows) @ rounding)
+        noise = PERTURBATION_UNITS * problem.eps * (abs(rows) @ rounding)
         if problem.constraints.is_differenced:
             values = torch.from_numpy(sample.values[~problem.is_bound]).to(self.x)
             noise = np.maximum(noise, on_host(problem.constraints.noise(self.x, values)))
@@ -129,7 +129,7 @@ class Model:
     @property
     def cost_noise(self) -> float:
         """What the rounding of x and of the result could add to the cost."""
-        return NUDGE * self.problem.eps * (abs(self.sample.cost) + self._terms)
+        return PERTURBATION_UNITS * self.problem.eps * (abs(self.sample.cost) + self._terms)
 
     def lagrangian_gradient(self, multipliers: Array) -> Array:
         return self.gradient - multipliers @ self.jacobian
@@ -146,7 +146,7 @@ class Model:
         """Return the point that a step reaches. An entry that reaches a bound is exactly on it."""
         problem, change = self.problem, self.basis @ (self.scales * step)
         y = self.point.each("retract", torch.from_numpy(change).to(self.x))
-        slack = NUDGE * problem.variables.eps * (abs(on_host(self.x)) + abs(change))
+        slack = PERTURBATION_UNITS * problem.variables.eps * (abs(on_host(self.x)) + abs(change))
         for limit in (problem.constraints.low, problem.constraints.high):
             lands = (abs(on_host(y - limit)) <= slack) & (change != 0)
             y = torch.where(torch.from_numpy(lands).to(y.device), limit, y)
@@ -169,8 +169,7 @@ class Model:
 def _frame(block: Block, space: TangentSpace, is_free: Array) -> tuple[Array, Array, Array, Array]:
     """Return a variable's basis, the same as ambient vectors, its scales, and which are flat."""
     magnitudes = abs(on_host(real_view(space.magnitudes))).ravel()
-    form = block.manifold.kernel_form()
-    if is_box(block) or (form is not None and form.kind == "flat"):
+    if is_box(block) or block.is_flat:
         # A scale that is too long costs a few halvings. One that is too short could end the run.
         basis = np.eye(block.length)[:, is_free]
         return basis, basis, np.maximum(magnitudes[is_free], 1), np.full(basis.shape[1], True)

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from ..status import Status
 
-GROWTH = 10.0
-CONTRACTION = 0.25
-"""The penalty grows unless the error falls to this share (Bertsekas, Nonlinear Programming)."""
-STIFFEST = 1e12
+GROWTH, CONTRACTION = 10.0, 0.25
+"""The penalty grows by the first, unless the error falls to the second (Bertsekas, Nonlinear
+Programming)."""
+MAX_PENALTY_RATIO = 1e12
 """How far the penalty may grow. By then the cost has four digits left in double precision."""
 BLOW_UP = 10.0
 """A round is rejected if its violation is beyond the variables' size and has grown this much."""
@@ -31,7 +31,7 @@ class Round(NamedTuple):
     """The violation, or more where a row that is not active still has a multiplier."""
     comparable_error: float
     """The same in the units of the last round's error, since the rows' slopes have changed."""
-    travel: float
+    step_length: float
     """How far the point moved."""
 
     @property
@@ -44,18 +44,20 @@ class Schedule:
     """The penalty and the inner tolerance of one problem.
 
     Args:
-        strength: The norm of the cost's gradient, near the start.
-        reach: The length of a step that would change the start altogether.
+        gradient_size: The norm of the cost's gradient, near the start.
+        point_size: The length of a step that would change the start altogether.
         violation: The start's distance from the constraints.
         eps: The precision of the cost.
     """
 
-    def __init__(self, strength: float, reach: float, violation: float, eps: float) -> None:
-        self.reach, self.eps = reach, eps
-        # The cost then pulls the first answer a tenth of the reach beyond a constraint.
-        self.penalty = self._softest = 10 * strength / reach
+    def __init__(
+        self, gradient_size: float, point_size: float, violation: float, eps: float
+    ) -> None:
+        self.point_size, self.eps = point_size, eps
+        # The cost then pulls the first answer beyond a constraint by a tenth of that length.
+        self.penalty = self._first_penalty = 10 * gradient_size / point_size
         self.status = Status.RUNNING
-        self.is_thorough = False
+        self.solves_in_full = False
         """Whether the next round is solved in full, with the final checks."""
         self._violation, self._error = violation, math.inf
         self._has_stalled = False
@@ -63,37 +65,41 @@ class Schedule:
     @property
     def goal(self) -> float:
         """The gradient norm at which an early round may stop."""
-        return FORCING * self._softest * min(self._error, self.reach / 10)
+        return FORCING * self._first_penalty * min(self._error, self.point_size / 10)
 
     def accepts(self, ended: Round) -> bool:
         """Take in a round, and return whether to keep its point and its multipliers."""
-        ran_away = not ended.violation <= max(BLOW_UP * self._violation, self.reach)
+        ran_away = not ended.violation <= max(BLOW_UP * self._violation, self.point_size)
         if ended.status == Status.DIVERGED or (ran_away and self._goes_on(ended)):
             if ended.status == Status.DIVERGED and ended.is_feasible:
                 self.status = Status.DIVERGED
                 return True
-            self._stiffen(Status.DIVERGED if ended.status == Status.DIVERGED else Status.INFEASIBLE)
+            self._raise_penalty(
+                Status.DIVERGED if ended.status == Status.DIVERGED else Status.INFEASIBLE
+            )
             return False
         if not self._goes_on(ended):
             self.status = ended.status
-        elif ended.is_feasible and self.is_thorough:
+        elif ended.is_feasible and self.solves_in_full:
             # A stalled round has still moved the multipliers, so it is given one more.
             if ended.status == Status.CONVERGED or self._has_stalled:
                 self.status = ended.status
             self._has_stalled = True
         elif not ended.is_feasible and ended.comparable_error > CONTRACTION * self._error:
-            self._stiffen(Status.INFEASIBLE)
-        is_close = ended.error <= self.eps**0.5 * self.reach
-        is_stuck = ended.comparable_error > STAGNATION * self._error and ended.travel < ended.error
-        self.is_thorough = is_close or is_stuck
+            self._raise_penalty(Status.INFEASIBLE)
+        is_close = ended.error <= self.eps**0.5 * self.point_size
+        is_stuck = (
+            ended.comparable_error > STAGNATION * self._error and ended.step_length < ended.error
+        )
+        self.solves_in_full = is_close or is_stuck
         self._violation, self._error = ended.violation, ended.error
         return True
 
     def _goes_on(self, ended: Round) -> bool:
         return ended.status in (Status.CONVERGED, Status.STALLED)
 
-    def _stiffen(self, at_the_limit: Status) -> None:
-        if self.penalty >= STIFFEST * self._softest:
+    def _raise_penalty(self, at_the_limit: Status) -> None:
+        if self.penalty >= MAX_PENALTY_RATIO * self._first_penalty:
             self.status = at_the_limit
         else:
             self.penalty *= GROWTH

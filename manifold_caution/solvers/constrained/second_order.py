@@ -6,7 +6,13 @@ import numpy as np
 import torch
 
 from ...manifolds.linalg import seeded_normal
-from ...problems.constraints import MISMATCH, NOISE_MARGIN, NOISE_SAMPLES, NUDGE, random_neighbour
+from ...problems.constraints import (
+    MISMATCH,
+    NOISE_MARGIN,
+    NOISE_SAMPLES,
+    PERTURBATION_UNITS,
+    random_neighbour,
+)
 from ...problems.point import on_host
 from .bfgs import definite
 from .model import Array, Model, Sample
@@ -40,16 +46,18 @@ class Curvature:
         for axis in axes:
             self.hessian[axes, axis] = self._column(int(axis), steps[axis])[axes]
         terms = abs(model.gradient) + abs(multipliers) @ abs(model.jacobian)
-        self.gradient_rounding = NUDGE * problem.eps * terms + model.difference_error * model.scales
+        self.gradient_rounding = (
+            PERTURBATION_UNITS * problem.eps * terms + model.difference_error * model.scales
+        )
         self._rounding = problem.gradient_eps * terms / abs(steps)
         self.noise = float(
             np.linalg.norm(self.hessian - self.hessian.T) + np.linalg.norm(self._rounding[axes])
         )
-        stiffness, again = self._remeasure(steps)
-        self.has_kink = again < stiffness / STRETCH**0.5
+        curvature, again = self._remeasure(steps)
+        self.has_kink = again < curvature / STRETCH**0.5
         """Whether the gradient jumps nearby, so that a short Newton step proves nothing."""
         # A one-sided difference sees an inflection as a curvature of the order of its step.
-        self.truncation = abs(again - stiffness) + STRETCH * problem.gradient_eps**0.5 * stiffness
+        self.truncation = abs(again - curvature) + STRETCH * problem.gradient_eps**0.5 * curvature
         self.hessian = (self.hessian + self.hessian.T) / 2
 
     def _column(self, axis: int, length: float) -> Array:
@@ -62,17 +70,17 @@ class Curvature:
         return np.zeros(len(unit))
 
     def _remeasure(self, steps: Array) -> tuple[float, float]:
-        """Return the stiffest axis's curvature over its step and over a longer one, or zeros."""
+        """Return an axis's curvature, the greatest, over its step and a longer one. Or zeros."""
         z = self.face.null_space
         if not z.size:
             return 0.0, 0.0
-        stiffness = np.linalg.norm(z.T @ self.hessian, axis=0)
-        axis = int(np.argmax(stiffness * abs(steps)))
+        curvatures = np.linalg.norm(z.T @ self.hessian, axis=0)
+        axis = int(np.argmax(curvatures * abs(steps)))
         rounding = np.linalg.norm(self.gradient_rounding + self._rounding * abs(steps))
-        if stiffness[axis] * abs(steps[axis]) <= KINK_MARGIN * rounding:
+        if curvatures[axis] * abs(steps[axis]) <= KINK_MARGIN * rounding:
             return 0.0, 0.0
         longer = _inward(self.model, STRETCH * abs(steps))[axis]
-        return float(stiffness[axis]), float(np.linalg.norm(self._column(axis, longer) @ z))
+        return float(curvatures[axis]), float(np.linalg.norm(self._column(axis, longer) @ z))
 
     def convexified(self, estimate: Array) -> Array:
         """Return a positive definite matrix that has the measured curvature on the held face."""
@@ -81,13 +89,13 @@ class Curvature:
             return estimate
         values, vectors = np.linalg.eigh(z.T @ self.hessian @ z)
         vectors = z @ vectors
-        values = np.maximum(abs(values), self._rounding @ vectors**2 / NUDGE)
+        values = np.maximum(abs(values), self._rounding @ vectors**2 / PERTURBATION_UNITS)
         largest = values.max() or estimate.diagonal().max()
         values = np.maximum(values, len(z) * EPS * largest)
         across = np.eye(len(z)) - z @ z.T
         return definite(vectors * values @ vectors.T + largest * across)
 
-    def doubtful_directions(self, touching: Array) -> Iterator[tuple[Array, float]]:
+    def nonconvex_directions(self, weakly_active: Array) -> Iterator[tuple[Array, float]]:
         """Yield directions of the critical cone whose curvature is not clearly positive.
 
         The least curvature on a cone is an eigenvalue of one of its faces. A face with none
@@ -118,7 +126,7 @@ class Curvature:
                 )
                 least = z @ mixture / np.linalg.norm(mixture)
             margin = model.problem.gradient_eps**0.5 * model.units
-            blockers = [touching & (model.jacobian @ way < -margin) for way in (least, -least)]
+            blockers = [weakly_active & (model.jacobian @ way < -margin) for way in (least, -least)]
             for way, blocking in zip((least, -least), blockers, strict=True):
                 if not blocking.any():
                     yield way, float(values[0]) * is_negative
@@ -141,7 +149,7 @@ def _inward(model: Model, steps: Array) -> Array:
 
 def rounding_neighbours(model: Model, lengths: Array) -> list[Model]:
     """Return models a few units in the last place away, which differ from this one by noise."""
-    size = NUDGE * model.problem.eps * lengths
+    size = PERTURBATION_UNITS * model.problem.eps * lengths
     draws = on_host(seeded_normal(torch.empty(NOISE_SAMPLES, len(lengths), device="cpu"), seed=4))
     neighbours = (Model(Sample(model.problem, model.retract(size * draw))) for draw in draws)
     return [there for there in neighbours if there.is_finite]

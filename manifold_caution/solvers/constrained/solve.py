@@ -42,7 +42,7 @@ def solve_constrained(
 
 def _suits_sqp(rows: ConstraintSet, x: Tensor, run: Run) -> bool:
     variables = rows.variables
-    if not run.adapts or variables.lanes:
+    if not run.adapts or variables.batch_shape:
         return False
     for block, space in zip(variables.blocks, variables.spaces(x), strict=True):
         if space.kinks() is not None and not is_box(block):

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...problems.constraints import NOISE_MARGIN, ConstraintSet
 from ...problems.objective import Objective
 from ..loop import Outcome
+from ..methods.line_search import C1
 from ..run import Run
 from ..status import Status
 from . import subproblem
@@ -21,8 +22,6 @@ from .second_order import Curvature, has_wrong_derivatives, rounding_neighbours
 from .subproblem import Step
 from .tolerance import Tolerance
 
-ARMIJO = 1e-4
-"""The share of the predicted decrease that a step must achieve (Nocedal and Wright, 3.1)."""
 SHORTEST_CUT, LONGEST_CUT = 0.1, 0.5
 """The range in which interpolation may shorten a step (Dennis and Schnabel, 6.3.2)."""
 LONGEST_STEP = 10.0
@@ -53,7 +52,7 @@ class SQP:
         self.multipliers, self.weights = np.zeros((2, len(sample.values)))
         self.tolerance = Tolerance(self.here)
         self._measured_noise = 0.0
-        self._idle_steps = self._failed_tests = 0
+        self._stagnant_steps = self._failed_tests = 0
 
     def solve(self) -> tuple[Outcome, Tensor]:
         """Return the outcome and the constraints' multipliers."""
@@ -70,12 +69,12 @@ class SQP:
         return self.tolerance.holds(self.here.sample.values)
 
     def _iterate(self) -> Status:
-        horizon = max(self.here.scales.max(initial=1), 1) / self.problem.eps**2
+        largest_scale = max(self.here.scales.max(initial=1), 1) / self.problem.eps**2
         for _ in range(ITERATIONS + ITERATIONS_PER_AXIS * len(self.here.scales)):
             self.run.last = self._outcome(Status.RUNNING)
             if self.run.halted is not None:
                 return self.run.halted
-            if self.here.scales.max(initial=1) > horizon:
+            if self.here.scales.max(initial=1) > largest_scale:
                 return Status.DIVERGED if self.is_feasible() else Status.INFEASIBLE
             status = self._take_step()
             if status != Status.RUNNING:
@@ -87,9 +86,9 @@ class SQP:
         if found is None:
             return self._take_elastic_step()
         self.multipliers = found.multipliers
-        if self._is_small(found) or self._idle_steps >= PATIENCE:
+        if self._is_small(found) or self._stagnant_steps >= PATIENCE:
             return self._test(found)
-        if self._is_spent():
+        if self._is_out_of_iterations():
             return Status.MAX_ITERATIONS
         if self._search(found):
             return Status.RUNNING
@@ -113,18 +112,18 @@ class SQP:
         here = self.here
         if self.is_feasible():
             return Status.STALLED
-        if self._is_spent():
+        if self._is_out_of_iterations():
             return Status.MAX_ITERATIONS
         self.bfgs = DampedBFGS.guess(here.gradient)
         price = ELASTIC_PRICE * self.bfgs.matrix.max(initial=0)
         # A row with a vanishing gradient is priced as though it were one unit step away.
-        reach = np.maximum(here.units, self.problem.violations(here.sample.values))
-        prices = np.where(reach > 0, price / reach, 0)
+        row_sizes = np.maximum(here.units, self.problem.violations(here.sample.values))
+        prices = np.where(row_sizes > 0, price / row_sizes, 0)
         found = subproblem.solve_elastic(here, self.bfgs.matrix, here.sample.values, prices)
         if (
             found is None
             or self.tolerance.is_negligible(found.step)
-            or self._idle_steps >= PATIENCE
+            or self._stagnant_steps >= PATIENCE
         ):
             return Status.INFEASIBLE
         self.weights = np.maximum(prices, abs(found.multipliers))
@@ -149,12 +148,14 @@ class SQP:
             # Powell's rule lets a weight fall again after one bad estimate of its multiplier.
             needed = WEIGHT_MARGIN * abs(found.multipliers)
             self.weights = np.maximum(needed, (self.weights + needed) / 2)
-        relief = problem.violations(values) - problem.violations(values + here.jacobian @ step)
-        slope = min(here.gradient @ step - self.weights @ relief, 0)
+        violation_decrease = problem.violations(values) - problem.violations(
+            values + here.jacobian @ step
+        )
+        slope = min(here.gradient @ step - self.weights @ violation_decrease, 0)
         merit, noise = self._merit(here.sample), self._merit_noise()
         # An inactive row has no weight, so a ceiling on the violations stops a runaway cost.
-        reach = np.maximum(here.units, abs(values))
-        ceiling = np.where(reach > here.noise, 2 * reach, np.inf)
+        row_sizes = np.maximum(here.units, abs(values))
+        ceiling = np.where(row_sizes > here.noise, 2 * row_sizes, np.inf)
         limits = np.where(here.is_flat, LONGEST_STEP, 1)
         t, correction = 1 / max((abs(step) / limits).max(initial=0), 1), None
         while True:
@@ -164,7 +165,7 @@ class SQP:
                 return False
             is_allowed = (problem.violations(trial.values) <= ceiling).all()
             rise = self._merit(trial) - merit if is_allowed else np.inf
-            if -np.inf < rise <= ARMIJO * t * slope + noise and self._move(trial, move):
+            if -np.inf < rise <= C1 * t * slope + noise and self._move(trial, move):
                 self._note_gain(-rise > noise)
                 return True
             if t == 1 and correction is None and not is_elastic:
@@ -206,16 +207,16 @@ class SQP:
         return True
 
     def _note_gain(self, is_measurable: bool) -> None:
-        self._idle_steps = 0 if is_measurable else self._idle_steps + 1
+        self._stagnant_steps = 0 if is_measurable else self._stagnant_steps + 1
         if is_measurable:
             self._failed_tests, self._measured_noise = 0, 0.0
 
     # The test of success.
 
     def _test(self, estimate: Step) -> Status:
-        """Try to do better with the measured Hessian. Failing to do so is success."""
+        """Measure the Hessian. Succeed if neither a Newton step nor negative curvature gains."""
         here, lengths = self.here, self.tolerance.lengths
-        self._idle_steps = 0
+        self._stagnant_steps = 0
         self._failed_tests += 1
         if self._failed_tests > PATIENCE:
             return Status.STALLED
@@ -229,14 +230,14 @@ class SQP:
         if is_released.any() and self._is_small(newton):
             return self._test(newton)  # the curvature along the freed rows is still unknown
         if not (self._is_small(newton) or self._is_noise(newton, curvature, lengths)):
-            if self._is_spent():
+            if self._is_out_of_iterations():
                 return Status.MAX_ITERATIONS
             return Status.RUNNING if self._search(newton) else Status.STALLED
         if curvature.has_kink or self.bfgs.matrix is not measured:  # a ridge shortens the step
             return Status.STALLED
         self.weights = WEIGHT_MARGIN * abs(newton.multipliers)
         if (escape := self._escape(curvature)) is not None:
-            if self._is_spent():
+            if self._is_out_of_iterations():
                 return Status.MAX_ITERATIONS
             if self._move(*escape):
                 self.bfgs = DampedBFGS.guess(self.here.gradient)
@@ -249,12 +250,12 @@ class SQP:
         """Return the equalities, and the inequalities whose multipliers are clearly positive."""
         here = self.here
         forces = found.multipliers * here.units
-        stiffness = np.einsum("ij,jk,ik->i", here.jacobian, self.bfgs.matrix, here.jacobian)
+        curvatures = np.einsum("ij,jk,ik->i", here.jacobian, self.bfgs.matrix, here.jacobian)
         # A force that a negligible step would cancel, or that rounding could make, holds nothing.
-        yielding = stiffness / here.units**2 * np.linalg.norm(self.tolerance.steps)
+        cancelled = curvatures / here.units**2 * np.linalg.norm(self.tolerance.steps)
         rounding = self.problem.gradient_eps**0.5 * np.linalg.norm(here.gradient)
         strongest = np.linalg.norm(here.gradient) / 2
-        return self.problem.is_equality | (forces > np.minimum(yielding + rounding, strongest))
+        return self.problem.is_equality | (forces > np.minimum(cancelled + rounding, strongest))
 
     def _is_noise(self, newton: Step, curvature: Curvature, lengths: Array) -> bool:
         """Return whether the step is negligible once the part that noise explains is removed."""
@@ -272,7 +273,7 @@ class SQP:
         is_slack = (newton.multipliers != 0) & (values > self.tolerance.allowances)
         if not is_on_face or is_slack.any() or (curvature.held & ~self._held(newton)).any():
             return False
-        stiffness, axes = np.linalg.eigh(z.T @ self.bfgs.matrix @ z)
+        curvatures, axes = np.linalg.eigh(z.T @ self.bfgs.matrix @ z)
         axes = z @ axes
         gradient = here.lagrangian_gradient(newton.multipliers)
         samples = [here.carried_gradient(there, newton.multipliers) for there in neighbours]
@@ -282,14 +283,16 @@ class SQP:
         excess = np.where(abs(slopes) > noise, slopes, 0)
         if self.run.tol is not None:
             return bool(np.linalg.norm(axes @ excess / here.scales) <= self._tightened_tol())
-        return self.tolerance.is_negligible(axes @ (excess / stiffness))
+        return self.tolerance.is_negligible(axes @ (excess / curvatures))
 
     def _escape(self, curvature: Curvature) -> tuple[Sample, Array] | None:
-        """Look along each doubtful direction for a feasible point that is measurably better."""
+        """Look along each direction that is not convex for a measurably better feasible point."""
         here = self.here
-        touching = here.sample.values <= self.tolerance.allowances
+        weakly_active = here.sample.values <= self.tolerance.allowances
         merit, noise = self._merit(here.sample), NOISE_MARGIN * self._merit_noise()
-        for direction, bending in curvature.doubtful_directions(touching & ~curvature.held):
+        for direction, eigenvalue in curvature.nonconvex_directions(
+            weakly_active & ~curvature.held
+        ):
             t = 1 / 4
             while True:
                 restored = self._restore(t * direction, curvature.held)
@@ -297,7 +300,7 @@ class SQP:
                     return restored
                 t /= 4
                 # A flat direction has no length of its own, and is given two tries.
-                is_hidden = -bending * t * t / 2 <= noise if bending else t < 1 / 16
+                is_hidden = -eigenvalue * t * t / 2 <= noise if eigenvalue else t < 1 / 16
                 if is_hidden or self.tolerance.is_negligible(t * direction):
                     break
         return None
@@ -321,7 +324,7 @@ class SQP:
     def _finish(self, newton: Step) -> None:
         """Take the last step, which doubles the digits and puts the active bounds in place."""
         here = self.here
-        if self._is_spent() or not self.tolerance.is_negligible(newton.step):
+        if self._is_out_of_iterations() or not self.tolerance.is_negligible(newton.step):
             return
         sample = Sample(self.problem, here.retract(newton.step))
         if torch.equal(sample.x, here.x):
@@ -348,7 +351,7 @@ class SQP:
         """Return whether a failed search is more likely the Hessian's fault than the rows'."""
         return bool(self.here.distances(self.here.sample.values).max(initial=0) < 1)
 
-    def _is_spent(self) -> bool:
+    def _is_out_of_iterations(self) -> bool:
         return bool(self.run.nit >= self.run.maxiter)
 
     def _outcome(self, status: Status) -> Outcome:

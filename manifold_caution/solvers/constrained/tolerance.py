@@ -2,12 +2,10 @@
 
 import numpy as np
 
-from ...problems.constraints import NUDGE
+from ...problems.constraints import PERTURBATION_UNITS
 from ...problems.point import on_host
+from ..iteration import DISTANCE
 from .model import Array, Model
-
-DISTANCE = 1e-8
-"""A step is negligible below this share of the variables' size: the documented accuracy."""
 
 
 class Tolerance:
@@ -24,16 +22,18 @@ class Tolerance:
     def __init__(self, model: Model, last: "Tolerance | None" = None) -> None:
         self.model, x, blocks = model, abs(on_host(model.x)), model.problem.variables.blocks
         norms = np.array([np.linalg.norm(x[block.span]) for block in blocks])
-        self._peaks: Array = norms if last is None else np.maximum(norms, last._peaks)
-        details = np.where(self._peaks > 0, np.minimum(self._peaks, 1), 1)
-        detail = np.repeat(details, [block.length for block in blocks])
+        self._greatest_norms: Array = (
+            norms if last is None else np.maximum(norms, last._greatest_norms)
+        )
+        length_scales = np.where(self._greatest_norms > 0, np.minimum(self._greatest_norms, 1), 1)
+        length_scale = np.repeat(length_scales, [block.length for block in blocks])
 
         def along_axes(lengths: Array) -> Array:
             return np.where(model.is_flat, lengths @ abs(model.basis) / model.scales, 1)
 
-        self.lengths = along_axes(np.maximum(x, detail))
-        rounding = NUDGE * model.problem.eps * self.lengths
-        self.steps = np.maximum(DISTANCE * along_axes(detail), rounding)
+        self.lengths = along_axes(np.maximum(x, length_scale))
+        rounding = PERTURBATION_UNITS * model.problem.eps * self.lengths
+        self.steps = np.maximum(DISTANCE * along_axes(length_scale), rounding)
 
     @property
     def allowances(self) -> Array:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...atlas import cascade, probe, safeguards
 from ...atlas.settings import check_settings
-from ..iteration import gain
+from ..iteration import actual_decrease
 from ..state import ACCEPT, CASCADE_TRIAL, CHOOSE_NEXT, EGRAD, D, G, State, Vectors, try_step
 from ..vectors import dot
 
@@ -24,13 +24,18 @@ def try_cascade(s: State, w: Vectors) -> None:
 
 def safe_step(s: State, w: Vectors) -> None:
     allowed = np.inf if s.averaging else s.rise_tolerance * abs(s.cost)
-    s.accepted = gain(s, w) >= -allowed
+    s.accepted = actual_decrease(s, w) >= -allowed
     if s.averaging:  # it is part of the iteration before, whose row it replaces
-        s.nit, s.recorded = s.nit - 1, s.nit - 1
+        s.nit, s.next_row = s.nit - 1, s.nit
     if s.accepted:
         s.stage = ACCEPT
     else:
-        s.nit, s.idle, s.step_length, s.stage = s.nit + 1, s.idle + 1, 0.0, CHOOSE_NEXT
+        s.nit, s.stagnant_steps, s.step_length, s.stage = (
+            s.nit + 1,
+            s.stagnant_steps + 1,
+            0.0,
+            CHOOSE_NEXT,
+        )
 
 
 class Cascade:
@@ -61,9 +66,11 @@ class Cascade:
         options, variables, field = self.options, geometry.variables, geometry.field
         here, steps = geometry.here(), geometry.cautious_steps()
         if not self._step:
-            strength = np.maximum(field("greatest_curvature"), field("norm") / field("extent"))
+            curvature = np.maximum(
+                field("greatest_curvature"), field("grad_norm") / field("point_size")
+            )
             self._unit = torch.as_tensor(
-                np.where(strength > 0, strength / CURVATURE, 1.0), device="cpu"
+                np.where(curvature > 0, curvature / CURVATURE, 1.0), device="cpu"
             )
             self._trace, self._backoff = torch.zeros_like(self._unit), torch.ones_like(self._unit)
             self._moments = [cascade.first_moments(s.space.x, s.batch_dims) for s in steps]
@@ -80,17 +87,17 @@ class Cascade:
             self._slow = here.x
         self._step += 1
         if probe.is_due(self._step, options["probe_every"]):
-            draw = probe.Probe(steps, 0, self._step)
-            images = variables.split(geometry.hessian(variables.join(draw.vectors)))
-            self._trace = probe.next_trace(draw.estimate(images) / self._unit, self._trace)
+            hutchinson = probe.Probe(steps, 0, self._step)
+            images = variables.split(geometry.hessian(variables.join(hutchinson.vectors)))
+            self._trace = probe.next_trace(hutchinson.estimate(images) / self._unit, self._trace)
         parts = zip(steps, variables.split(geometry.read(EGRAD)), self._moments, strict=True)
-        slots = [
+        inputs = [
             cascade.Slot(cautious, g / cascade.spread(self._unit, g), moments, options["lr"])
             for cautious, g, moments in parts
         ]
         radius = probe.trust_radius(self._trace, options["probe_every"], options["min_radius"])
         proposal = cascade.propose(
-            slots, self._step, options["total_steps"], self._trace, radius, self._backoff
+            inputs, self._step, options["total_steps"], self._trace, radius, self._backoff
         )
         self._proposed = proposal.moments
         return variables.join(proposal.displacements)

@@ -1,7 +1,7 @@
 """Truncated conjugate gradients on the Hessian (Steihaug, 1983), for the residual in R.
 
-Trust regions, the verdict's Newton step and the search for a saddle all use this. Each direction is
-made conjugate to the last `cg_memory` explicitly (Notay's flexible form, 2000), which tolerates
+Trust regions, the stopping test and the search for a saddle all use this. Each direction is made
+conjugate to the last `cg_memory` explicitly (Notay's flexible form, 2000), which tolerates
 products that come from differences. A small problem remembers them all, and so ends within its
 dimension however badly it is conditioned.
 """
@@ -32,10 +32,10 @@ from ..state import (
 from ..vectors import add, add_and_dot, assign, clear, dot
 
 # How a solve ends.
-SOLVED, AT_BOUNDARY, NEGATIVE_CURVATURE, OUT_OF_STEPS, IN_DOUBT = range(5)
+SOLVED, AT_BOUNDARY, NEGATIVE_CURVATURE, OUT_OF_STEPS, BELOW_ERROR_LEVEL = range(5)
 
 WIDEST = 0.1
-"""The widest difference, as a share of `detail`. Truncation errs by about this share."""
+"""The widest difference, as a share of `length_scale`. Truncation errs by about this share."""
 FLAT_SHARE = 1e-3
 """A direction that leads to the boundary is left for the next step if it holds less than this share
 of the gradient. It may be a symmetry, along which a long move would only undo the rest."""
@@ -43,7 +43,8 @@ PRODUCT_ERROR = 1e-5
 """The share of the first residual that errors in the products can leave: ε^(1/3), for a difference
 that is wider than the best."""
 WIDTH_SLACK = 30
-"""A difference is taken again if its width was this many times off the best."""
+"""A difference is taken again if its width was this many times off the best, which costs it more
+than a digit."""
 
 
 def begin_solve(s: State, w: Vectors, target: float, radius: float, limit: int, then: int) -> None:
@@ -51,8 +52,8 @@ def begin_solve(s: State, w: Vectors, target: float, radius: float, limit: int, 
     clear(w, P)
     s.cg_target, s.cg_radius, s.cg_limit, s.then = target, radius, limit, then
     s.cg_steps, s.model_curvature, s.pairs, s.stage = 0, 0.0, 0, CG_NEXT
-    s.cg_doubt, s.cg_drift = 0.0, 0.0
-    s.residual, s.signal = np.sqrt(dot(w, R, R)), s.greatest_curvature
+    s.cg_error_level, s.cg_drift = 0.0, 0.0
+    s.residual, s.product_norm = np.sqrt(dot(w, R, R)), s.greatest_curvature
 
 
 def _end(s: State, ending: int) -> None:
@@ -71,7 +72,7 @@ def next_direction(s: State, w: Vectors) -> None:
 
 def conjugate(s: State, w: Vectors, table: Table) -> None:
     # A full memory starts afresh once it has spanned the space, to correct its own errors.
-    count = s.cg_steps % s.cg_memory if s.cg_memory > 1 else min(s.cg_steps, 1)
+    count = s.cg_steps % s.cg_memory if s.has_full_memory else min(s.cg_steps, 1)
     overlap = dot(w, D, PAIRS + 1) if count else 0.0
     for i in range(count):
         following = PAIRS + 2 * min(i + 1, count - 1) + 1
@@ -80,29 +81,34 @@ def conjugate(s: State, w: Vectors, table: Table) -> None:
     ask(s, PROJECTION, CG_PRODUCT)
 
 
+def _seeks_saddle(s: State) -> bool:
+    """Whether this solve only looks for negative curvature, and so has no radius and no step."""
+    return s.cg_radius == np.inf
+
+
 def _best_width(s: State) -> float:
-    """Balance noise / width against signal·width / detail (Moré and Wild, 2012)."""
-    widest = WIDEST * s.detail
-    width = np.sqrt(rounding_of_gradient(s) * s.detail / s.signal)
-    return max(width if width < widest else widest, 16 * s.eps * s.extent)
+    """Balance noise / width against ‖Hd‖·width / length_scale (Moré and Wild, 2012)."""
+    widest = WIDEST * s.length_scale
+    width = np.sqrt(rounding_of_gradient(s) * s.length_scale / s.product_norm)
+    return max(width if width < widest else widest, 16 * s.eps * s.point_size)
 
 
-def _is_exact(s: State) -> bool:
+def _has_exact_products(s: State) -> bool:
     # The search for a saddle does not trust a user's Hessian, which may be Gauss and Newton's.
-    # Beside a model, the products are autograd's.
-    return s.exact and (s.cg_radius < np.inf or s.has_model)
+    # With a model, exact products are autograd's and never the user's.
+    return s.exact and (s.has_model or not _seeks_saddle(s))
 
 
 def _ask_product(s: State) -> None:
     s.t = _best_width(s)
-    ask(s, PRODUCT if _is_exact(s) else DIFFERENCE, CG_STEP)
+    ask(s, PRODUCT if _has_exact_products(s) else DIFFERENCE, CG_STEP)
 
 
 def multiply(s: State, w: Vectors) -> None:
     if s.preconditioned and not s.cg_steps and not 0 < s.length < np.inf:
-        s.preconditioned, s.stage = False, CG_NEXT  # it is singular here
+        s.preconditioned, s.stage = False, CG_NEXT  # the preconditioner is singular here
         return
-    # Of a unit vector, conjugation has left only rounding once the space is spanned.
+    # Once the directions span the space, conjugation leaves only the rounding of a unit vector.
     if not s.length > (0 if s.preconditioned else 16 * s.eps):
         _end(s, SOLVED)
         return
@@ -111,53 +117,56 @@ def multiply(s: State, w: Vectors) -> None:
     _ask_product(s)
 
 
+def _retry_product(s: State) -> None:
+    """Second derivatives of norms can be NaN where the cost is smooth, and a domain can end."""
+    s.cg_retries += 1
+    if _has_exact_products(s):
+        s.exact = False
+        _ask_product(s)
+    elif s.cg_retries <= 4:  # the other way, and then both ways over a shorter width
+        s.t = -s.t if s.cg_retries % 2 else -s.t / 100
+        ask(s, DIFFERENCE, CG_STEP)
+    else:
+        _end(s, OUT_OF_STEPS)
+
+
 def step(s: State, w: Vectors, table: Table) -> None:
-    signal = np.sqrt(dot(w, HD, HD))
-    if not signal < np.inf:
-        # Second derivatives of norms can be NaN where the cost is smooth, and a domain can end.
-        s.cg_retries += 1
-        if _is_exact(s):
-            s.exact = False
-            _ask_product(s)
-        elif s.cg_retries <= 4:
-            s.t = -s.t if s.cg_retries % 2 else -s.t / 100
-            ask(s, DIFFERENCE, CG_STEP)
-        else:
-            _end(s, OUT_OF_STEPS)
+    """Take one step along D, whose product with the Hessian is in HD."""
+    product_norm = np.sqrt(dot(w, HD, HD))
+    if not product_norm < np.inf:
+        _retry_product(s)
         return
-    s.signal = signal
-    if (
-        not _is_exact(s)
-        and s.cg_retries < 2
-        and not 1 / WIDTH_SLACK < _best_width(s) / s.t < WIDTH_SLACK
-    ):
+    s.product_norm = product_norm
+    width_suits = 1 / WIDTH_SLACK < _best_width(s) / s.t < WIDTH_SLACK
+    if not (_has_exact_products(s) or width_suits) and s.cg_retries < 2:
         s.cg_retries += 1
         _ask_product(s)
         return
-    s.stiffness, s.greatest_curvature = max(s.stiffness, signal), max(s.greatest_curvature, signal)
+    s.hessian_norm = max(s.hessian_norm, product_norm)
+    s.greatest_curvature = max(s.greatest_curvature, product_norm)
     if s.shift > 0:
         add(w, HD, s.shift, D)
     slope, curvature = dot(w, R, D), dot(w, D, HD)
     slot, s.cg_steps = s.cg_steps % s.cg_memory, s.cg_steps + 1
-    if s.cg_radius == np.inf and not curvature > 0:
+    if _seeks_saddle(s) and not curvature > 0:
         s.curvature = curvature - s.shift
         _end(s, NEGATIVE_CURVATURE)
         return
     t, leaves = -slope / curvature, False
     # Along a symmetry the curvature is zero, and dividing by it magnifies the residual's error.
-    # Where all is noise, the step is kept for the verdict to weigh. Else it would spoil the rest.
-    if s.residual <= s.cg_doubt or s.cg_drift > 0:
+    # So the solve ends before such a step, unless the stopping test wants it as a sample of noise.
+    if s.residual <= s.cg_error_level or s.cg_drift > 0:
         s.cg_drift += abs(t)
     drifted = not s.cg_drift <= negligible_length(s) / 2
     # With a short memory even a negligible drift can undo the solve, so a second try allows none.
-    retrying = s.cg_drift > 0 and s.cg_memory == 1 and s.fruitless > 0
-    if (drifted or retrying) and not s.quiet:
-        _end(s, IN_DOUBT)
+    retrying = s.cg_drift > 0 and not s.has_full_memory and s.failed_tests > 0
+    if (drifted or retrying) and not s.may_be_noise:
+        _end(s, BELOW_ERROR_LEVEL)
         return
-    if s.cg_radius < np.inf:
+    if not _seeks_saddle(s):
         pd, dd, room = dot(w, P, D), dot(w, D, D), s.cg_radius**2 - dot(w, P, P)
         leaves = not (curvature > 0 and t * (2 * pd + t * dd) < room)
-        if leaves and abs(slope) < FLAT_SHARE * s.norm:
+        if leaves and abs(slope) < FLAT_SHARE * s.grad_norm:
             t = 0.0
         elif leaves:
             root = np.sqrt(pd * pd + dd * max(room, 0.0))
@@ -165,7 +174,7 @@ def step(s: State, w: Vectors, table: Table) -> None:
         add(w, P, t, D)
         s.model_curvature += t * t * curvature
     if leaves or drifted:
-        _end(s, AT_BOUNDARY if leaves else IN_DOUBT)
+        _end(s, AT_BOUNDARY if leaves else BELOW_ERROR_LEVEL)
         return
     s.least_curvature = min(s.least_curvature, curvature)
     s.residual = np.sqrt(add_and_dot(w, R, t, HD, R))

@@ -40,7 +40,7 @@ ABB_THRESHOLD, ABB_WINDOW = 0.8, 5
 
 def learn(s: State, w: Vectors) -> None:
     """Take in the step S, and the change Y that it made to the gradient."""
-    if s.method in (TRUST_REGIONS, ATLAS, GRADIENT_DESCENT) or s.judging:
+    if s.method in (TRUST_REGIONS, ATLAS, GRADIENT_DESCENT) or s.in_stopping_test:
         s.stage = CHOOSE_NEXT
     elif s.method == MOMENTUM:
         s.pairs += 1
@@ -55,7 +55,7 @@ def learn(s: State, w: Vectors) -> None:
 def learn_scale(s: State, w: Vectors, table: Table) -> None:
     """With a preconditioner M, D holds M·y."""
     yy = dot(w, Y, Y)
-    if not s.sy > USABLE_COSINE * s.stride * np.sqrt(yy):
+    if not s.sy > USABLE_COSINE * s.trial_step_length * np.sqrt(yy):
         s.pairs = s.pairs if s.method == LBFGS else 0
     elif s.method == CONJUGATE_GRADIENT:
         s.pairs = 1
@@ -76,7 +76,7 @@ def _alternate(s: State, table: Table) -> None:
     """Barzilai and Borwein's long step where the two agree, and else a recent short one."""
     short = table[SHORT_STEPS, s.pairs % ABB_WINDOW] = s.scale
     # The long step needs the preconditioner's inverse, which we do not have.
-    s.scale = short if s.preconditioned else s.stride**2 / s.sy
+    s.scale = short if s.preconditioned else s.trial_step_length**2 / s.sy
     if short < ABB_THRESHOLD * s.scale:
         for i in range(min(s.pairs + 1, ABB_WINDOW)):
             s.scale = min(s.scale, table[SHORT_STEPS, i])

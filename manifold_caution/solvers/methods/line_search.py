@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..iteration import call_for_verdict, gain, rounding_of_cost
+from ..iteration import actual_decrease, go_to_stopping_test, rounding_of_cost
 from ..state import (
     ACCEPT,
     NON_MONOTONE,
@@ -21,11 +21,14 @@ from ..state import (
 from ..vectors import dot
 
 C1 = 1e-4
-"""Armijo's constant: the share of the slope's promise that a step must keep."""
+"""Armijo's constant: the share of the predicted decrease that a step must achieve."""
 WINDOW = 10
 """The non-monotone search measures from the highest of this many costs, as Grippo et al. do."""
 MAX_TRIALS = 30
 """Enough to shorten a step by 1 / ε, at the least factor that interpolation takes."""
+LEAST_GROWTH, DEFAULT_GROWTH, MOST_GROWTH = 1.1, 4.0, 20.0
+"""Factors by which a step is lengthened. The first two are Moré and Thuente's, and the second is
+used when the slopes predict nothing. The last keeps a nearly flat secant from overshooting."""
 
 
 def begin_search(s: State, w: Vectors, table: Table) -> None:
@@ -36,79 +39,79 @@ def begin_search(s: State, w: Vectors, table: Table) -> None:
         return
     s.reference = s.cost
     if s.search == NON_MONOTONE:
-        table[RECENT_COSTS, s.costs % WINDOW] = s.cost
-        s.costs += 1
-        for i in range(min(s.costs, WINDOW)):
+        table[RECENT_COSTS, s.costs_seen % WINDOW] = s.cost
+        s.costs_seen += 1
+        for i in range(min(s.costs_seen, WINDOW)):
             s.reference = max(s.reference, table[RECENT_COSTS, i])
     t = s.t
     if not t > 0 and s.curvature > 0:
         t = -s.slope / (s.curvature * s.length**2)
     elif not t > 0:
-        t = (4 * s.step_length if s.step_length > 0 else s.extent / 2) / s.length
+        t = (DEFAULT_GROWTH * s.step_length if s.step_length > 0 else s.point_size / 2) / s.length
     s.low_t, s.low_rise, s.low_slope, s.high_t = 0.0, 0.0, s.slope, np.inf
-    s.best_t, s.best_rise, s.attempts, s.settling = 0.0, np.inf, 0, False
+    s.best_t, s.best_rise, s.attempts, s.takes_best = 0.0, np.inf, 0, False
     try_step(s, min(t, _longest(s)), SEARCH_TRIAL)
 
 
 def _longest(s: State) -> float:
-    return s.longest_share * s.extent / s.length
+    return s.max_step_ratio * s.point_size / s.length
 
 
 def _fail(s: State) -> None:
     if s.is_steepest:
-        s.stuck = True
-        call_for_verdict(s, False)
+        s.search_failed = True
+        go_to_stopping_test(s, False)
     else:
         s.stage = STEEPEST_DESCENT
 
 
-def judge_trial(s: State, w: Vectors) -> None:
+def assess_trial(s: State, w: Vectors) -> None:
     rise, noise = s.trial_cost - s.cost, rounding_of_cost(s)
-    blind = abs(rise) <= noise
+    within_rounding = abs(rise) <= noise
     if s.clipped:
-        # The path has bent along a bound, so the promise is that of the step as it was taken.
-        promised = -dot(w, G, S)
-        lower = promised > 0 and gain(s, w) + s.reference - s.cost >= C1 * promised
-    elif blind:
+        # The path has bent along a bound, so the prediction is for the step as it was taken.
+        predicted = -dot(w, G, S)
+        lower = predicted > 0 and actual_decrease(s, w) + s.reference - s.cost >= C1 * predicted
+    elif within_rounding:
         # Once costs cannot tell two points apart, slopes still can (Hager and Zhang, 2005).
         lower = s.search == NON_MONOTONE or s.trial_slope <= (2 * C1 - 1) * s.slope
     else:
         lower = s.trial_cost <= s.reference + C1 * s.t * s.slope
-    lower = lower and s.stride > 0 and not (s.monotone and rise > 0)
+    lower = lower and s.trial_step_length > 0 and not (s.monotone and rise > 0)
     if s.clipped or s.search == NON_MONOTONE or (s.t >= _longest(s) and s.trial_slope < 0):
         long_enough = True
     elif s.search == STRONG_WOLFE:
         long_enough = abs(s.trial_slope) <= -s.c2 * s.slope
     else:
         # A step too short to change either cost or slope is no evidence of progress.
-        long_enough = not blind or abs(s.trial_slope - s.slope) >= -10 * C1 * s.slope
-    if lower and (long_enough or s.settling):
+        long_enough = not within_rounding or abs(s.trial_slope - s.slope) >= -10 * C1 * s.slope
+    if lower and (long_enough or s.takes_best):
         s.stage = ACCEPT
         return
-    if lower and not blind and rise < s.best_rise:
+    if lower and not within_rounding and rise < s.best_rise:
         s.best_t, s.best_rise = s.t, rise
-    if (lower and s.trial_slope < 0 and rise <= s.low_rise + noise) or s.stride == 0:
+    if (lower and s.trial_slope < 0 and rise <= s.low_rise + noise) or s.trial_step_length == 0:
         s.low_t, s.low_rise, s.low_slope = s.t, rise, s.trial_slope
     else:
         s.high_t, s.high_rise, s.high_slope = s.t, rise, s.trial_slope
     s.attempts += 1
     width = s.high_t - s.low_t
-    narrow = width * s.length <= s.eps * s.extent or width <= s.low_t / 100
-    if not (narrow or s.attempts >= MAX_TRIALS or s.settling):
+    narrow = width * s.length <= s.eps * s.point_size or width <= s.low_t / 100
+    if not (narrow or s.attempts >= MAX_TRIALS or s.takes_best):
         t = _extrapolate(s) if width == np.inf else _interpolate(s, noise)
         try_step(s, min(t, _longest(s)), SEARCH_TRIAL)
-    elif s.best_t > 0 and not s.settling:
+    elif s.best_t > 0 and not s.takes_best:
         # At a kink or in noise the slope never flattens. Then the best decrease has to do.
-        s.settling = True
+        s.takes_best = True
         try_step(s, s.best_t, SEARCH_TRIAL)
     else:
         _fail(s)
 
 
 def _extrapolate(s: State) -> float:
-    """Return where the secant of the slopes reaches zero, between 1.1 and 20 times as far."""
+    """Return where the secant of the slopes reaches zero, within limits."""
     growth = s.slope / (s.slope - s.low_slope)
-    return s.low_t * (max(min(growth, 20.0), 1.1) if growth > 0 else 4.0)
+    return s.low_t * (max(min(growth, MOST_GROWTH), LEAST_GROWTH) if growth > 0 else DEFAULT_GROWTH)
 
 
 def _interpolate(s: State, noise: float) -> float:
@@ -116,12 +119,13 @@ def _interpolate(s: State, noise: float) -> float:
     width, rise = s.high_t - s.low_t, s.high_rise - s.low_rise
     a, b = s.low_slope * width, s.high_slope * width
     if abs(rise) <= noise:
-        rise = (a + b) / 2
+        rise = (a + b) / 2  # the trapezoid rule, since the costs' difference is only rounding
     if rise > -100 * a:
-        share = a / (2 * (a - rise))  # a cubic would hug so high an end, so take the parabola
+        share = a / (2 * (a - rise))  # the parabola, which cuts so bad a step by more than a cubic
     else:
         square, cube = 3 * rise - 2 * a - b, a + b - 2 * rise
         share = -a / (square + np.sqrt(square * square - 3 * cube * a))
     if not share > 0:
         return s.low_t + 0.3 * width
+    # The first cut may be deep, since a first guess can be wrong by orders of magnitude.
     return s.low_t + min(max(share, 0.1 if s.low_t > 0 else 1e-3), 0.9) * width

@@ -3,10 +3,10 @@
 import numpy as np
 from torch import Tensor
 
-from ...problems.point import Point, on_host
+from ...problems.point import on_host
 from ...problems.squares.objective import Linearization, SumOfSquares
 from ...problems.squares.products import NOISE_MARGIN
-from ..iteration import FEW_DIGITS
+from ..iteration import ROUNDING_UNITS
 from ..loop import Outcome
 from ..methods.trust_regions import GOOD, POOR, WATCHDOG_STEPS
 from ..run import Run
@@ -14,22 +14,19 @@ from ..status import Status
 from .model import Array, Model, Workspace
 
 LEAST_SHARE = 1e-4
-"""The share of the model's promise that a step must keep, as in MINPACK."""
-LOOK_AHEAD_SHARE = 0.9
+"""The share of the predicted decrease that a step must achieve, as in MINPACK."""
+WATCHDOG_SHARE = 0.9
 """The same for steps that first went uphill. With less, they may have found another valley."""
-LENGTHS = (0.5, 1.25)
-"""A damped step is taken once its length is between these multiples of the radius."""
+SHORTEST, LONGEST = 0.5, 1.25
+"""A damped step is taken once its length is between these multiples of the radius. Each further λ
+would cost a factorization."""
 MOST_DAMPINGS = 10
 """The most values of λ to try for one step. Newton's method seldom needs three."""
 NEAR, NEGLIGIBLE = 1e-2, 1e-7
-"""Newton's method takes over when a step promises less than this share of the cost. The first is
+"""Newton's method takes over when the predicted decrease is this share of the cost. The first is
 for an undamped step, if autograd makes Newton's steps the cheaper ones."""
 LONG_MOVES = (0.5, 0.9, 0.999, 1e3, 1e6, 1e12, 1e18, 1e24)
 """The moves that look for the edge of a plateau, as multiples of a variable's size or of 1."""
-
-
-def gradient_norm(point: Point, egrad: Tensor) -> float:
-    return point.length(point.each("sharp", point.each("stationarity", egrad)))
 
 
 class LevenbergMarquardt:
@@ -40,7 +37,7 @@ class LevenbergMarquardt:
         self._workspace = Workspace(objective.unknowns)
         self.model, self._damping = Model(here, self._workspace, 0.0), 0.0
         self._radius = self._size() or np.sqrt(2 * here.cost)
-        self._norm = gradient_norm(here.basis.point, here.egrad)
+        self._norm = here.basis.point.gradient_norm(here.egrad)
         run.start(here.cost, self._norm)
 
     def outcome(self, status: int) -> Outcome:
@@ -50,11 +47,9 @@ class LevenbergMarquardt:
         return float(np.linalg.norm(self.model.scales * self.here.basis.magnitudes()))
 
     def move(self, there: Linearization, afresh: bool = False) -> None:
-        self.here, self.model = (
-            there,
-            Model(there, self._workspace, 0.0 if afresh else self.model.peaks),
-        )
-        self._norm = gradient_norm(there.basis.point, there.egrad)
+        greatest_norms = 0.0 if afresh else self.model.greatest_norms
+        self.here, self.model = there, Model(there, self._workspace, greatest_norms)
+        self._norm = there.basis.point.gradient_norm(there.egrad)
         if afresh:
             self._radius = self._size() or np.sqrt(2 * there.cost)
 
@@ -68,9 +63,9 @@ class LevenbergMarquardt:
             y = self._damped_step()
             is_slow = (
                 self._damping == self.model.least_damping
-                and self.model.fall(y) < self.here.cost / 2
+                and self.model.decrease(y) < self.here.cost / 2
             )
-            if (is_slow or not self._is_worthwhile(y)) and self._try_soft_step():
+            if (is_slow or not self._is_worthwhile(y)) and self._try_undamped_step():
                 continue
             if not self._is_worthwhile(y):
                 return
@@ -78,21 +73,19 @@ class LevenbergMarquardt:
 
     def _is_worthwhile(self, y: Array) -> bool:
         is_near = self.objective.has_hessian and self._damping == self.model.least_damping
-        if not self.model.fall(y) > (NEAR if is_near else NEGLIGIBLE) * self.here.cost:
+        if not self.model.decrease(y) > (NEAR if is_near else NEGLIGIBLE) * self.here.cost:
             return False
         sizes = self.model.scales * self.here.basis.magnitudes()
-        return bool(np.linalg.norm(y) > FEW_DIGITS * self.objective.eps * np.linalg.norm(sizes))
+        return bool(np.linalg.norm(y) > ROUNDING_UNITS * self.objective.eps * np.linalg.norm(sizes))
 
-    def _try_soft_step(self) -> bool:
+    def _try_undamped_step(self) -> bool:
         """Where the cost is so small that the least damping could hide all of it, try without."""
         model, here = self.model, self.here
-        if (
-            not here.cost
-            < (model.least_damping + model.shift) * max(self._size(), self._radius) ** 2
-        ):
+        hidden = (model.least_damping + model.shift) * max(self._size(), self._radius) ** 2
+        if not here.cost < hidden:
             return False
         above_noise = abs(here.residuals) > NOISE_MARGIN * self.objective.noise(here)
-        if not above_noise.any() or (y := model.soft_step()) is None:
+        if not above_noise.any() or (y := model.undamped_step()) is None:
             return False
         x, cost, _ = self._trial(model, y)
         return cost < (1 - LEAST_SHARE) * here.cost and self.go_to(x)
@@ -103,14 +96,16 @@ class LevenbergMarquardt:
         Their effect may be too small for the precision, or for a finite difference, to show.
         """
         here, unknowns = self.here, self.objective.unknowns
-        idle = (self.model.norms == 0) & unknowns.is_entrywise
-        if not (idle.any() and here.cost > 0) or self.run.nit >= self.run.maxiter:
+        without_effect = (self.model.norms == 0) & unknowns.is_entrywise
+        if not (without_effect.any() and here.cost > 0) or self.run.nit >= self.run.maxiter:
             return False
-        sizes = idle * np.maximum(here.basis.magnitudes(), 1)
+        sizes = without_effect * np.maximum(here.basis.magnitudes(), 1)
         for length in (sign * length for length in LONG_MOVES for sign in (-1, 1)):
             x = here.basis.point.each("projected_step", here.basis.step(length * sizes))
-            fall = here.cost - self.objective.value(x) if x.isfinite().all() else np.nan
-            if fall > FEW_DIGITS * self.objective.eps * here.cost and self.go_to(x, afresh=True):
+            decrease = here.cost - self.objective.value(x) if x.isfinite().all() else np.nan
+            if decrease > ROUNDING_UNITS * self.objective.eps * here.cost and self.go_to(
+                x, afresh=True
+            ):
                 return True
         return False
 
@@ -134,9 +129,9 @@ class LevenbergMarquardt:
         for _ in range(MOST_DAMPINGS):
             self._damping, y = damping, model.step(damping)
             length = np.linalg.norm(y)
-            if length > LENGTHS[1] * radius:
+            if length > LONGEST * radius:
                 low = damping
-            elif length < LENGTHS[0] * radius and damping > model.least_damping:
+            elif length < SHORTEST * radius and damping > model.least_damping:
                 high = damping
             else:
                 return y
@@ -148,12 +143,12 @@ class LevenbergMarquardt:
         return y * min(radius / length, 1.0)
 
     def _try(self, y: Array) -> None:
-        """Take the step if it keeps enough of its promise, and adjust the radius."""
+        """Take the step if it achieves enough of its predicted decrease, and adjust the radius."""
         here, length = self.here, np.linalg.norm(y)
-        x, cost, promise = self._trial(self.model, y)
+        x, cost, predicted = self._trial(self.model, y)
         if cost > here.cost and self._damping == self.model.least_damping:
-            x, cost = self._look_ahead(x, cost, here.cost - LOOK_AHEAD_SHARE * promise)
-        ratio = (here.cost - cost) / promise if promise > 0 else np.nan
+            x, cost = self._watchdog(x, cost, here.cost - WATCHDOG_SHARE * predicted)
+        ratio = (here.cost - cost) / predicted if predicted > 0 else np.nan
         ratio = ratio if ratio > LEAST_SHARE and self.go_to(x) else 0.0
         if ratio < POOR:
             self._radius = length / 4
@@ -161,15 +156,15 @@ class LevenbergMarquardt:
             self._radius, self._damping = max(self._radius, 2 * length), self._damping / 10
 
     def _trial(self, model: Model, y: Array) -> tuple[Tensor, float, float]:
-        """Return the point that a step reaches, its cost, and the fall that the model promises."""
+        """Return the point that a step reaches, its cost, and the predicted decrease."""
         basis, unknowns = model.here.basis, self.objective.unknowns
         x = basis.point.each("projected_step", basis.step(y / model.scales))
         if basis.point.is_bounded:  # a bound may have cut the step short
             taken = on_host(x - basis.point.x)[unknowns.slots] * model.scales
             y = np.where(unknowns.is_bounded, taken, y)
-        return x, self.objective.value(x) if x.isfinite().all() else np.nan, model.fall(y)
+        return x, self.objective.value(x) if x.isfinite().all() else np.nan, model.decrease(y)
 
-    def _look_ahead(self, x: Tensor, cost: float, target: float) -> tuple[Tensor, float]:
+    def _watchdog(self, x: Tensor, cost: float, target: float) -> tuple[Tensor, float]:
         """From an undamped step that went uphill, take more of them while each halves the cost.
 
         In a narrow valley that curves, such as a long chain's, a few reach the `target`,

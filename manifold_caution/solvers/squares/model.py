@@ -31,7 +31,7 @@ NULL_WEIGHT = 1e-3
 LEAST_DAMPING = 4
 """Normal equations are damped by this many times the Jacobian's error, or that error would send a
 step along a free gauge. A chain of 10⁵ poses has true eigenvalues that are hardly larger."""
-SOFT_STEPS = 100
+UNDAMPED_STEPS = 100
 """The steps of conjugate gradients that look for progress along what that damping hides."""
 GROWTH = 1.1
 """A pattern that has grown by this factor has its factor's size counted again."""
@@ -65,13 +65,13 @@ class Model:
 
     Attributes:
         norms: The norm of each column of the weighted Jacobian.
-        peaks: The greatest that each has been (Moré, 1978). With those for scales, a variable that
-            is losing its effect is still damped, and does not run away.
+        greatest_norms: The greatest that each has been (Moré, 1978). With those for scales, a
+            variable that is losing its effect is still damped, and does not run away.
         scales: The factors from the basis's unknowns to y.
         gradient: The cost's gradient in y.
     """
 
-    def __init__(self, here: Linearization, workspace: Workspace, peaks: Any) -> None:
+    def __init__(self, here: Linearization, workspace: Workspace, greatest_norms: Any) -> None:
         self.here, self.workspace, self._roots = here, workspace, np.sqrt(here.weights)
         matrix, self._wide = here.matrix, None
         count = matrix.shape[1]
@@ -84,8 +84,8 @@ class Model:
             samples = (rng.choice((-1, 1), len(seen)) * seen for _ in range(NORM_SAMPLES))
             squares += sum(here.products.adjoint(u) ** 2 for u in samples) / NORM_SAMPLES
         self.norms = workspace.pooled(np.sqrt(squares))
-        self.peaks = np.maximum(peaks, self.norms)
-        self.scales = np.where(self.peaks > 0, self.peaks, 1.0)
+        self.greatest_norms = np.maximum(greatest_norms, self.norms)
+        self.scales = np.where(self.greatest_norms > 0, self.greatest_norms, 1.0)
 
         # An entry that a bound holds has no column. Any other constraint needs the projection.
         self._free, self._projects = np.ones(count, bool), workspace.unknowns.projects
@@ -133,8 +133,8 @@ class Model:
             return self.here.products.adjoint(self._roots * u) / self.scales
         return u @ self._a
 
-    def fall(self, y: Array) -> float:
-        """Return the fall in cost that the model promises."""
+    def decrease(self, y: Array) -> float:
+        """Return the decrease in cost that the model predicts."""
         return -(self.gradient @ y) - np.square(self._times(y)).sum() / 2
 
     def step(self, damping: float) -> Array:
@@ -148,11 +148,13 @@ class Model:
             return self._factor.solve(b * self._free, damping)
         return self._iterate(b, damping, damping, INNER_SHARE, MOST_INNER)
 
-    def soft_step(self) -> Array | None:
+    def undamped_step(self) -> Array | None:
         """Return a step with no damping at all, or None if `step` can be one."""
         if self._is_exact and self._is_dense:
             return None
-        return self._iterate(-self.gradient, 0.0, self.least_damping, self.here.error, SOFT_STEPS)
+        return self._iterate(
+            -self.gradient, 0.0, self.least_damping, self.here.error, UNDAMPED_STEPS
+        )
 
     def _iterate(
         self, b: Array, damping: float, factored: float, share: float, steps: int

@@ -2,7 +2,7 @@
 
 They see the true Hessian, which Gauss and Newton's model lacks where residuals are large, where a
 loss is robust, and at a saddle. The model serves as their preconditioner, and gives each flat
-variable a unit, so that the verdict does not depend on the user's.
+variable a unit, so that the stopping test does not depend on the user's.
 """
 
 import copy
@@ -16,19 +16,18 @@ from torch import Tensor
 from ...caution import as_cautious
 from ...manifolds import Box
 from ...problems.bounds import is_box
-from ...problems.objective import Differentiable, Lanes, Product
+from ...problems.objective import Differentiable, PerProblem, Product
 from ...problems.point import Point, on_host
 from ...problems.squares.objective import SumOfSquares
 from ...problems.squares.products import column_norms
 from ...problems.variables import Variables
-from ..iteration import DISTANCE, FEW_DIGITS
+from ..iteration import DISTANCE, ROUNDING_UNITS
 from ..loop import Outcome, Solve
 from ..options import Options
 from ..result import HISTORY
 from ..run import Run
 from ..state import EGRAD, FINISHED
 from ..status import Status
-from .levenberg_marquardt import gradient_norm
 from .model import Model
 
 ITERATIONS = 20
@@ -36,7 +35,8 @@ ITERATIONS = 20
 STALE = 10
 """A step that took more products than this calls for a new model, which costs about as much."""
 OUTDATED = 100
-"""So does a column that has shrunk by this factor, which the model might take for zero."""
+"""A new model is also made if a column has shrunk by this factor, which the old one
+might take for zero."""
 NOISE_UNITS = 100
 """A step that is negligible changes the residuals by up to this many times their noise."""
 
@@ -54,7 +54,7 @@ def natural_units(objective: SumOfSquares, model: Model) -> Tensor:
     )
     if not is_flat.any():
         return torch.ones_like(here.basis.point.x)
-    resolved = NOISE_UNITS * objective.noise(here) / max(DISTANCE, FEW_DIGITS * objective.eps)
+    resolved = NOISE_UNITS * objective.noise(here) / max(DISTANCE, ROUNDING_UNITS * objective.eps)
     squares = here.weights * np.maximum(abs(here.residuals), resolved) ** 2
     reach = np.hypot(column_norms(here.matrix != 0, squares), np.sqrt(squares @ here.omitted))
     units, sizes = np.ones(variables.length), abs(on_host(here.basis.point.x))
@@ -78,7 +78,7 @@ class Rescaled(Differentiable):
         if objective.is_differenced:
             self.differences = SimpleNamespace(noise=0.0, error=0.0)
 
-    def value_and_gradient(self, z: Tensor) -> tuple[Lanes, Tensor]:
+    def value_and_gradient(self, z: Tensor) -> tuple[PerProblem, Tensor]:
         cost, egrad = self._objective.value_and_gradient(z * self._units)
         if self.differences is not None and np.isfinite(cost):
             here = self._objective.linearize(z * self._units)
@@ -128,7 +128,7 @@ def finish(objective: SumOfSquares, model: Model, run: Run) -> Outcome:
         )
     chosen = {"fused": False, "screen_steps": run.options.values["screen_steps"]}
     options = Options("trust-regions", chosen, run.tol, shown + allowed)
-    settings = {"nit": shown, "goal": np.nan, "peak_flat": float(run.tol is None)}
+    settings = {"nit": shown, "greatest_flat_norm": float(run.tol is None)}
     cost = Rescaled(objective, model, units, scale)
     solve = Solve(cost, x / units, np.True_, options, settings)
     rows, evaluated = np.zeros((1, shown + allowed + 2, len(HISTORY.descr))), False
@@ -137,7 +137,7 @@ def finish(objective: SumOfSquares, model: Model, run: Run) -> Outcome:
         found = solve.outcome(run.halted, best=best)
         y = found.x * units
         egrad = objective.gradient(y) if best else solve.geometry.read(EGRAD) * scale / units
-        norm = gradient_norm(Point(objective.variables, y), egrad)
+        norm = Point(objective.variables, y).gradient_norm(egrad)
         return Outcome(y, found.cost * scale, norm, found.status, egrad)
 
     while True:
@@ -155,7 +155,7 @@ def finish(objective: SumOfSquares, model: Model, run: Run) -> Outcome:
                 cost.model = Model(there, model.workspace, 0.0)
         if pending == FINISHED or (run.halt() is not None and solve.has_started):
             found = outcome(best=pending != FINISHED and run.halted is not Status.CALLBACK)
-            # An entry that has all but vanished was judged in a unit that is now far too large.
+            # An entry that has all but vanished was tested in a unit that is now far too large.
             vanished = (first >= units / 4) & (OUTDATED * found.x.abs() < first) & (units < 1)
             is_void = found.status == Status.CONVERGED and vanished.any()
             return found._replace(status=Status.MAX_ITERATIONS) if is_void else found

@@ -3,7 +3,7 @@
 A new release of either can break only this file. Numba is imported only when it is needed.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import wraps
 from typing import Any
@@ -22,6 +22,9 @@ def matmul_precision(backend: str) -> str:
 
 class _Foreach:
     """torch's operations on lists of tensors, such as `foreach.add_`."""
+
+    def copies(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self.mul(tensors, 1)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return getattr(torch, f"_foreach_{name}")

@@ -71,7 +71,7 @@ def full_precision() -> AbstractContextManager:
 
 
 @contextmanager
-def geometry() -> Iterator[None]:
+def geometry_settings() -> Iterator[None]:
     """The settings under which weights are moved: full precision, and no autograd."""
     with torch.no_grad(), full_precision():
         yield

@@ -75,7 +75,9 @@ def check_gradient(
         terms = abs(line.cost) + _norm(line.egrad) * _norm(line.x) + line.curvature * line.size**2
         kind = "Riemannian" if riemannian else "Euclidean"
         cure = f"jac must return the {kind} gradient: check its sign, scale and each term."
-        return _judge("The gradient", line.steps, errors, 4 * line.objective.eps * terms, 2, cure)
+        return _fit_slope(
+            "The gradient", line.steps, errors, 4 * line.objective.eps * terms, 2, cure
+        )
 
 
 def check_hessian(
@@ -103,10 +105,10 @@ def check_hessian(
         gradient = line.objective.gradient
         changes = (gradient(y) - line.egrad - cast(Tensor, exact(y - line.x)) for y in line.points)
         errors = np.array([_norm(here.each("covector", change)) for change in changes])
-        pull, stiffness = (_norm(here.each("pullback", v)) for v in (line.egrad, product))
-        steps, noise = line.steps, 4 * line.objective.eps * (pull + stiffness * line.size)
+        egrad_norm, product_norm = (_norm(here.each("pullback", v)) for v in (line.egrad, product))
+        steps, noise = line.steps, 4 * line.objective.eps * (egrad_norm + product_norm * line.size)
         cure = "hessp must return the Euclidean Hessian times v, without the manifold's term."
-        return _judge("The Hessian", steps, errors, noise, 2, cure)
+        return _fit_slope("The Hessian", steps, errors, noise, 2, cure)
 
 
 def check_retraction(x: Any, manifold: Any) -> Check:
@@ -128,7 +130,9 @@ def check_retraction(x: Any, manifold: Any) -> Check:
             except ValueError as error:
                 return Check(False, np.nan, 2, str(error).strip(), steps, errors, slice(0, 0))
         cure = "It must satisfy R(x, t·v) = x + t·v + O(t²) for a tangent v."
-        return _judge("The retraction", steps, errors, 4 * variables.eps * _norm(start), 2, cure)
+        return _fit_slope(
+            "The retraction", steps, errors, 4 * variables.eps * _norm(start), 2, cure
+        )
 
 
 def _norm(v: Tensor) -> float:
@@ -167,7 +171,7 @@ def _at(fun: Callable[..., Any], x: Any, manifold: Any, *derivatives: Any) -> It
         yield _Line(objective, start, cost, egrad)
 
 
-def _judge(
+def _fit_slope(
     subject: str, steps: NDArray, errors: NDArray, noise: float, expected: int, cure: str
 ) -> Check:
     clear = errors > 10 * noise

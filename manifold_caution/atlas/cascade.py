@@ -18,6 +18,7 @@ Moments = dict[str, Tensor]
 MOMENTS = ("exp_avg", "exp_avg_sq", "sum_sq", "trust_ratio")
 
 EPS = 1e-8
+"""Added to each divisor, as in Adam."""
 SMALLEST_WEIGHT = 1e-3
 """Stands in for smaller weights in the clip and the trust ratio, or a zero start would freeze."""
 MAX_LAG = 3.0
@@ -25,8 +26,8 @@ MAX_LAG = 3.0
 zero it soars, and would then throw a converged run away from its optimum."""
 
 
-class Slot(NamedTuple):
-    """One tensor in a step."""
+class Inputs(NamedTuple):
+    """What the cascade needs to know of one tensor."""
 
     cautious: CautiousStep
     grad: Tensor
@@ -74,7 +75,10 @@ def condition(g: Tensor, theta: Tensor, ndim: int, centre: bool = True) -> Tenso
 def update_rule(
     stage: int, step: int, g: Tensor, theta: Tensor, old: Moments, trace: Tensor, ndim: int
 ) -> tuple[Tensor, Moments]:
-    """Return a phase's update before its learning rate, and the new moments. All are real."""
+    """Return a phase's update before its learning rate, and the new moments. All are real.
+
+    The averages decay at Adam's usual rates, 0.9 and 0.999.
+    """
     new = old | {"exp_avg_sq": (old["exp_avg_sq"] * 0.999).addcmul_(g, g, value=0.001)}
     if stage == 1:  # AdaGrad with momentum
         m, v = g.add(old["exp_avg"], alpha=0.9), old["sum_sq"].addcmul(g, g)
@@ -94,7 +98,7 @@ def update_rule(
 
 
 def propose(
-    slots: Sequence[Slot],
+    inputs: Sequence[Inputs],
     step: int,
     total_steps: int,
     trace: Tensor,
@@ -104,18 +108,18 @@ def propose(
     """Return one step for all the tensors. `trace`, `radius` and `backoff` are for each problem."""
     directions, moments, square = [], [], torch.zeros_like(trace)
     stage, share = phase(step, total_steps), cosine(step, total_steps)
-    for cautious, grad, old, lr in slots:
+    for cautious, grad, old, lr in inputs:
         space, covector = cautious.space, cautious.space.covector(grad)
         update, new = _propose_in(cautious, covector, old, stage, step, trace)
         moments.append(new)
-        # The mask asks the true gradient: the centred one can point uphill.
+        # The mask compares with the true gradient: the centred one can point uphill.
         directions.append(cautious.direction(update, grad, covector))
         length = per_problem(space.squared_norm(directions[-1]), cautious.batch_dims)
         square = square + (lr * share) ** 2 * length.to(square.device).to(square.dtype)
     # The clamp comes after the mask, whose α can lengthen a step a thousandfold.
     clamp = (radius / (backoff * square.sqrt() + EPS)).clamp_max(1)
     factor = clamp * backoff * -share
-    steps = [d * spread(factor * slot.lr, d) for d, slot in zip(directions, slots, strict=True)]
+    steps = [d * spread(factor * given.lr, d) for d, given in zip(directions, inputs, strict=True)]
     return Proposal(steps, moments, clamp)
 
 

@@ -9,6 +9,9 @@ from ..caution import CautiousStep
 from ..manifolds.linalg import dot, from_real_view, real_view
 from .cascade import per_problem
 
+_SEED_SPACING = 1_000_003
+"""Runs with different seeds share no draw in their first million steps."""
+
 
 class Probe:
     """One Rademacher draw at some points. It depends on `seed` and `step` alone.
@@ -17,7 +20,7 @@ class Probe:
     """
 
     def __init__(self, steps: Sequence[CautiousStep], seed: int, step: int) -> None:
-        generator = torch.Generator().manual_seed(seed * 1_000_003 + step)
+        generator = torch.Generator().manual_seed(seed * _SEED_SPACING + step)
         self._steps, self.vectors = steps, list[Tensor]()
         """The coordinates of the tangent vectors whose product with the Hessian is wanted."""
         for cautious in steps:

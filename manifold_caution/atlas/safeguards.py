@@ -1,4 +1,4 @@
-"""What wraps the cascade: Safe-Step's verdict and backoff, and CheapSAM."""
+"""What wraps the cascade: Safe-Step's test and backoff, and CheapSAM."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,12 +10,16 @@ from ..manifolds import TangentSpace
 
 
 def is_acceptable(before: Any, after: Any, tolerance: float) -> Any:
-    """Return whether a loss has risen by no more than its share `tolerance`. NaN has."""
+    """Return whether a loss has risen by no more than its share `tolerance`. NaN fails."""
     return (after <= before + tolerance * abs(before)) & (abs(after) < torch.inf)
 
 
 def next_backoff(backoff: Tensor, accepted: Tensor) -> Tensor:
-    """Shrink the step after a rollback, or the same step would be tried again, and then recover."""
+    """Shrink the step after a rollback, or the same step would be tried again, and then recover.
+
+    Recovery is the slower, or a rate that is too high would be rolled back every other step. The
+    floor keeps it within 150 steps.
+    """
     return torch.where(accepted, backoff * 1.2, backoff * 0.5).clamp(1e-12, 1)
 
 

@@ -16,6 +16,7 @@ Mask = str | MaskFunction | None
 
 MASKS = ("tangent", "householder", "vector", "ambient", "none", "auto")
 MAX_ALPHA = 1000.0
+"""The paper and timm clamp the share that is kept at 1e-3."""
 
 
 def parse_mask(mask: Mask) -> Mask:

@@ -36,11 +36,11 @@ Work = tuple[Array, Array, Array, Array, Array, Array, Array]
 """x, g, first, second, the update, each segment's sums, and a spare segment for each thread."""
 
 SEGMENT = 16384
+"""Five arrays of this many float32 numbers take 320 KB, which fits a core's second-level cache."""
 
 MEASURE, PROPOSE, VOTE, APPLY = 1, 2, 4, 8
-# The sums kept for each segment. M is the masked update, NORM its norm, and VOTERS is −1 until the
-# vote.
-XX, XG, GG, XU, XM, NORM, KEPT, VOTERS = range(8)
+# The sums kept for each segment. M is the masked update, and NORM its norm. HAS_VOTED is a flag.
+XX, XG, GG, XU, XM, NORM, KEPT, VOTERS, HAS_VOTED, COLUMNS = range(10)
 
 
 @inlined
@@ -152,18 +152,19 @@ def _inverse_square(xx: float, plan: Plan) -> float:
 @inlined
 def _coefficients(sums: Array, alpha: float, plan: Plan) -> tuple[float, float]:
     """Return (a, b) such that the retracted point is a·x + b·M ⊙ u⊥."""
-    a, b = 1 - plan.decay, -plan.step * alpha
+    a, b = 1 - plan.decay, -plan.step_size * alpha
     if plan.geometry == FLAT:
         return a, b
     if plan.mask != UNMASKED:
         a -= b * sums[XM] * _inverse_square(sums[XX], plan)  # the projection after the mask
     x_norm = math.sqrt(np.float64(sums[XX]))
     size = max(abs(a) * x_norm, abs(b) * sums[NORM])  # by which no square overflows
-    if plan.norm == DRIFT or size == 0:
+    if plan.norm_rule == DRIFT or size == 0:
         return a, b
     a, b = a / size, b / size
     square = (a * x_norm) ** 2 + 2 * a * (b * sums[XM]) + (b * sums[NORM]) ** 2
-    scale = (x_norm if plan.norm == KEEP else plan.norm) / math.sqrt(square) if square else 0.0
+    radius = x_norm if plan.norm_rule == KEEP else plan.radius
+    scale = radius / math.sqrt(square) if square else 0.0
     return a * scale, b * scale
 
 
@@ -197,7 +198,7 @@ def _run(
         if stages == MEASURE:
             continue
         # The update is found again if there was no room for it, or an early vote has masked it.
-        again = not stages & PROPOSE and (not stored or (stages & VOTE and sums[VOTERS] >= 0))
+        again = not stages & PROPOSE and (not stored or (stages & VOTE and sums[HAS_VOTED] > 0))
         if stages & PROPOSE or again:
             radial = real(sums[XG] * _inverse_square(sums[XX], plan) if plan.feed_tangent else 0)
             found = _propose(u, x, g, first, second, radial, rule, again)
@@ -215,6 +216,7 @@ def _run(
             tally = _vote(u, x, g, real(a), real(b), plan.mask)
             if stages != APPLY:
                 sums[XM], sums[NORM], sums[KEPT], sums[VOTERS] = tally
+                sums[HAS_VOTED] = 1
         if stages & APPLY:
             a, b = _coefficients(sums, alpha, plan)
             _apply(u, x, first, a, b, rule)
@@ -251,7 +253,7 @@ def _step(sweep: Any, work: Work, rule: Rule, plan: Plan) -> tuple[float, float]
     one = np.int64(1)  # a literal would have its callee compiled once more
     span = len(sums) // (x.size // plan.length)  # the segments in one point
     for segment in range(len(sums)):
-        sums[segment, VOTERS] = -1
+        sums[segment, HAS_VOTED] = 0
     stages = one * (MEASURE * plan.feed_tangent | PROPOSE | VOTE)
     if plan.feed_tangent and span > 1:
         sweep(one * MEASURE, work, 1.0, rule, plan)
@@ -265,13 +267,13 @@ def _step(sweep: Any, work: Work, rule: Rule, plan: Plan) -> tuple[float, float]
         spheres = True
         for row in range(0, len(sums), span):
             spheres = spheres and _is_orthogonal(sums[row], plan.length, plan)
-        if spheres and span == 1 and sums[:, VOTERS].min() >= 0:
+        if spheres and span == 1 and sums[:, HAS_VOTED].min() > 0:
             stages -= VOTE
         if not spheres:
             _pool(sums, len(sums), span, one * XX, one * XM)
             span, spheres = len(sums), _is_orthogonal(sums[0], x.size, plan)
         geometry, decay = (SPHERE, plan.invariant_decay) if spheres else (FLAT, plan.decay)
-        plan = Plan(geometry, plan.length, plan.mask, plan.step, decay, *plan[5:])
+        plan = Plan(geometry, plan.length, plan.mask, plan.step_size, decay, *plan[5:])
     if stages:
         sweep(stages, work, 1.0, rule, plan)
     if plan.geometry == SPHERE and span > 1:
@@ -305,7 +307,7 @@ def _step_each(
     update, sums, spares = scratch
     for k in range(len(table)):
         x_at, g_at, first_at, second_at, size, place = table[k]
-        length = plan.length or size
+        length = size if plan.geometry == FLAT else plan.length
         x = numba.carray(_pointer(x_at), size, update.dtype)
         g = numba.carray(_pointer(g_at), size, update.dtype)
         first = numba.carray(_pointer(first_at), size, update.dtype)
@@ -342,10 +344,11 @@ def step(batch: list[tuple[torch.Tensor, ...]], rule: Rule, plan: Plan) -> Array
         if not (table := [row for row in rows if (row[4] >= SMALLEST_THREADED) == is_large]):
             continue
         size = max(row[4] for row in table)
-        length = plan.length or size
+        length = size if plan.geometry == FLAT else plan.length
         with numba_threads(size) as threads:
-            sums = np.empty((size // length * -(-length // SEGMENT), 8), dtype)
-            # Of a large tensor's update, the end is not stored, so that all this is smaller than x.
+            sums = np.empty((size // length * -(-length // SEGMENT), COLUMNS), dtype)
+            # The scratch arrays together must take less memory than x. So the end of a large
+            # tensor's update is not stored, and is computed again in a spare segment.
             spare = min(length, SEGMENT) if size > 8 * SEGMENT else 0
             stored = max(size - sums.size - (threads + 2) * spare, 0) if spare else size
             scratch = np.empty(stored, dtype), sums, np.empty((threads, spare), dtype)

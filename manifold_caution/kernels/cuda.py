@@ -16,6 +16,7 @@ from . import plan as plans
 from .plan import Plan, Rule
 
 LONGEST_ROW = 2**16
+"""One program loops over a whole row, so a few longer ones would leave most of the device idle."""
 PIECE = 4096
 """A tensor that is flat, or one point, is cut into rows of this length."""
 
@@ -25,6 +26,7 @@ XX, XG, GG, XU, FAILED, XM, MM, KEPT, VOTERS, SUMS = map(tl.constexpr, range(10)
 ADAM, STEPPED = tl.constexpr(plans.ADAM), tl.constexpr(plans.STEPPED)
 FLAT, INVARIANT = tl.constexpr(plans.FLAT), tl.constexpr(plans.INVARIANT)
 UNMASKED, AMBIENT = tl.constexpr(plans.UNMASKED), tl.constexpr(plans.AMBIENT)
+DRIFT, RESTORE = tl.constexpr(plans.DRIFT), tl.constexpr(plans.RESTORE)
 MAX_ALPHA = tl.constexpr(masks.MAX_ALPHA)
 
 
@@ -39,9 +41,9 @@ def _is_orthogonal(xx, xg, gg, eps, threshold):
 def stage_kernel(
     x_ptr, g_ptr, first_ptr, second_ptr, sums_ptr, totals_ptr, size, length,
     beta1, gain, carry, direct, beta2, gain2, scale, rule_eps,
-    step, decay, norm, eps, row_threshold, whole_threshold, invariant_decay,
+    step_size, decay, radius, eps, row_threshold, whole_threshold, invariant_decay,
     STAGE: tl.constexpr, KIND: tl.constexpr, GEOMETRY: tl.constexpr, MASK: tl.constexpr,
-    WHOLE: tl.constexpr, FEED_TANGENT: tl.constexpr, BLOCK: tl.constexpr,
+    NORM_RULE: tl.constexpr, WHOLE: tl.constexpr, FEED_TANGENT: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     sums = sums_ptr + row * SUMS
@@ -67,22 +69,23 @@ def stage_kernel(
     inverse = 1 / tl.where(radial, (root + eps) * (root + eps), 1.0)
     g_radial, u_radial = tl.where(radial, xg * inverse, 0.0), tl.where(radial, xu * inverse, 0.0)
 
-    # The new point is x + shrink·x + pull·M ⊙ u⊥.
-    shrink, pull = -decay, -step
+    # The new point is x + shrink·x + gain_u·M ⊙ u⊥.
+    shrink, gain_u = -decay, -step_size
     if STAGE == APPLY:
         xm = tl.where(by_rows, tl.load(sums + XM), tl.load(totals_ptr + XM))
         mm = tl.where(by_rows, tl.load(sums + MM), tl.load(totals_ptr + MM))
         if MASK != UNMASKED:
             kept, voters = tl.load(totals_ptr + KEPT), tl.load(totals_ptr + VOTERS)
-            pull *= tl.minimum(tl.maximum(voters, 1.0) / tl.maximum(kept, 1.0), MAX_ALPHA)
-            shrink -= tl.where(radial, pull * xm * inverse, 0.0)  # the projection after the mask
-        square = (1 + shrink) * ((1 + shrink) * xx + 2 * pull * xm) + pull * pull * mm
-        restores = spherical & (norm >= 0) & (square != 0)
-        square = tl.where(restores, square, 1.0)
-        # Written so that a square that overflows gives NaN, and not zero.
-        factor = tl.where(norm > 0, norm, root) * tl.sqrt_rn(square) / square
-        shrink = tl.where(restores, (1 + shrink) * factor - 1, shrink)
-        pull = tl.where(restores, pull * factor, pull)
+            gain_u *= tl.minimum(tl.maximum(voters, 1.0) / tl.maximum(kept, 1.0), MAX_ALPHA)
+            shrink -= tl.where(radial, gain_u * xm * inverse, 0.0)  # the projection after the mask
+        if NORM_RULE != DRIFT:
+            square = (1 + shrink) * ((1 + shrink) * xx + 2 * gain_u * xm) + gain_u * gain_u * mm
+            restores = spherical & (square != 0)
+            square = tl.where(restores, square, 1.0)
+            # Written so that a square that overflows gives NaN, and not zero.
+            factor = (radius if NORM_RULE == RESTORE else root) * tl.sqrt_rn(square) / square
+            shrink = tl.where(restores, (1 + shrink) * factor - 1, shrink)
+            gain_u = tl.where(restores, gain_u * factor, gain_u)
 
     a = tl.zeros((BLOCK,), tl.float32)
     b = tl.zeros((BLOCK,), tl.float32)
@@ -128,7 +131,7 @@ def stage_kernel(
             else:
                 tl.store(
                     (first_ptr if KIND == STEPPED else x_ptr) + at,
-                    x + (shrink * x + pull * masked),
+                    x + (shrink * x + gain_u * masked),
                     inside,
                 )
 
@@ -155,12 +158,14 @@ def launches(size: int, rule: Rule, plan: Plan) -> tuple[int, list[Any], list[di
     length = PIECE if whole else plan.length
     thresholds = plan.delta / plan.length**0.5, plan.delta / size**0.5
     scalars = [size, length, *rule[1:6], 1 - rule.beta2, rule.scale, rule.eps]
-    scalars += [plan.step, plan.decay, plan.norm, plan.eps, *thresholds, plan.invariant_decay]
+    scalars += [plan.step_size, plan.decay, plan.radius, plan.eps]
+    scalars += [*thresholds, plan.invariant_decay]
     feed_tangent = plan.feed_tangent and rule.kind != plans.STEPPED
     shared = {
         "KIND": rule.kind,
         "GEOMETRY": plan.geometry,
         "MASK": plan.mask,
+        "NORM_RULE": plan.norm_rule,
         "WHOLE": whole,
         "FEED_TANGENT": feed_tangent,
     }
@@ -182,7 +187,8 @@ def step(batch: list[tuple[Tensor, ...]], rule: Rule, plan: Plan) -> Tensor | No
 
 def _step(tensors: list[Tensor], rule: Rule, plan: Plan) -> Tensor:
     x = tensors[0]
-    plan = plan._replace(length=plan.length or x.numel())
+    if plan.geometry == plans.FLAT:
+        plan = plan._replace(length=x.numel())
     rows, scalars, stages = launches(x.numel(), rule, plan)
     sums = x.new_zeros(rows, SUMS.value)
     with torch.cuda.device_of(x):

@@ -12,16 +12,16 @@ FLAT = 0
 SPHERE = 1  # each run of `length` coordinates is a point
 INVARIANT = 2  # AdamP's test picks spheres of `length` coordinates, one sphere, or flat space
 
-WHOLE = 0  # as the `length` of flat tensors, which may differ in size
 
 # The mask.
 UNMASKED = 0
 TANGENT = 1
 AMBIENT = 2
 
-# What becomes of each sphere's norm; a positive number is the norm to restore.
-DRIFT = -1.0
-KEEP = 0.0
+# What becomes of each sphere's norm.
+DRIFT = 0  # nothing, but for weight decay
+KEEP = 1  # it is as before the step
+RESTORE = 2  # it is the `radius`
 
 
 class Rule(NamedTuple):
@@ -41,14 +41,15 @@ class Rule(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """x ← (1 − decay)·x − step·α·M ⊙ u⊥, after which each sphere gets the norm `norm`."""
+    """x ← (1 − decay)·x − step_size·α·M ⊙ u⊥, and then each sphere's `norm_rule`."""
 
     geometry: int
-    length: int
+    length: int  # of one point. `FLAT` has none, and takes tensors of any sizes
     mask: int
-    step: float
+    step_size: float
     decay: float
-    norm: float = DRIFT
+    norm_rule: int = DRIFT
+    radius: float = 1.0
     feed_tangent: bool = False  # whether the buffers are fed g⊥ in place of g
     eps: float = 0.0  # `INVARIANT`: what it adds to norms
     delta: float = 0.0  # `INVARIANT`: the test's threshold

@@ -10,6 +10,7 @@ import numba
 import torch
 
 SMALLEST_THREADED = 32768
+"""torch's own grain size, below which waking threads costs more than they save."""
 
 
 class _Pool:

@@ -16,7 +16,7 @@ class Grassmann(Orthonormal):
     """
 
     is_described_by_repr = True
-    spins = False
+    basis_matters = False
     invariance = "It depends on the basis, and not only on the subspace. Use Stiefel()."
 
     @takes_no_size

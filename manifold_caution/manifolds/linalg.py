@@ -101,7 +101,7 @@ def eye_like(a: Tensor) -> Tensor:
     return torch.eye(a.shape[-1], dtype=a.dtype, device=a.device)
 
 
-def _poison(a: Tensor) -> Tensor:
+def _nan_unless_finite(a: Tensor) -> Tensor:
     """Return 0 for each finite matrix and NaN for any other."""
     return (a.detach() * 0).real.sum((-2, -1)).unsqueeze(-1)
 
@@ -120,14 +120,14 @@ def svd(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         )
         stacks = (torch.from_numpy(np.stack(factors)).to(a.device) for factors in found)
         u, s, vh = (stack.reshape(*a.shape[:-2], *stack.shape[1:]) for stack in stacks)
-    poison = _poison(a)
-    return u + poison.unsqueeze(-1), s + poison, vh
+    nans = _nan_unless_finite(a)
+    return u + nans.unsqueeze(-1), s + nans, vh
 
 
 def eigh(a: Tensor) -> tuple[Tensor, Tensor]:
     """Return ascending eigenvalues and eigenvectors, with NaN values for a non-finite matrix."""
     values, vectors = torch.linalg.eigh(a.nan_to_num(0, 0, 0))
-    return values + _poison(a), vectors
+    return values + _nan_unless_finite(a), vectors
 
 
 def length(a: Tensor, ndim: int) -> Tensor:

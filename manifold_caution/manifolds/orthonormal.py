@@ -45,13 +45,13 @@ def _cayley(x: Tensor, u: Tensor) -> Tensor:
 def _exp(x: Tensor, u: Tensor) -> Tensor:
     # Edelman, Arias and Smith's geodesic, with u scaled so that the blocks are balanced.
     x, u = torch.broadcast_tensors(x, u)
-    spin, gram = x.mH @ u, u.mH @ u
+    omega, gram = x.mH @ u, u.mH @ u
     speed = largest(gram.detach(), 2).sqrt().clamp_min(1)
-    top = torch.cat([spin, -gram / speed], -1)
-    bottom = torch.cat([speed * eye_like(spin), spin], -1)
+    top = torch.cat([omega, -gram / speed], -1)
+    bottom = torch.cat([speed * eye_like(omega), omega], -1)
     flow = torch.linalg.matrix_exp(torch.cat([top, bottom], -2))[..., : x.shape[-1]]
-    unspin = torch.linalg.matrix_exp(-spin)
-    return orthonormalize(torch.cat([x, u / speed], -1) @ (flow @ unspin))
+    undo_turn = torch.linalg.matrix_exp(-omega)
+    return orthonormalize(torch.cat([x, u / speed], -1) @ (flow @ undo_turn))
 
 
 class OrthonormalSpace(EmbeddedSpace):
@@ -61,21 +61,27 @@ class OrthonormalSpace(EmbeddedSpace):
     def householder_frame(self) -> HouseholderFrame:
         """Reflect X to [I; 0], where a tangent vector is [Ω; K], with Ω skew or on Grassmann zero.
 
-        Ω's entries come in pairs of opposite sign, so a pair gets one verdict and Ω stays skew.
+        Ω's entries come in pairs of opposite sign, so a mask treats a pair alike and Ω stays skew.
         """
-        wide, rank, spins = is_wide(self.x), min(self.x.shape[-2:]), self.manifold.spins
+        wide, rank, basis_matters = (
+            is_wide(self.x),
+            min(self.x.shape[-2:]),
+            self.manifold.basis_matters,
+        )
         reflectors, scales = torch.geqrf(tall(self.x))
         # The reflectors take X to [D; 0], where D is a diagonal of signs.
         signs = reflectors.diagonal(dim1=-2, dim2=-1).real.sign().unsqueeze(-1)
 
         def enter(v: Tensor) -> Tensor:
             coordinates = torch.ormqr(reflectors, scales, tall(v), transpose=True)
-            coordinates[..., :rank, :] = skew(signs * coordinates[..., :rank, :]) if spins else 0
+            coordinates[..., :rank, :] = (
+                skew(signs * coordinates[..., :rank, :]) if basis_matters else 0
+            )
             return coordinates.mT if wide else coordinates
 
         def leave(coordinates: Tensor) -> Tensor:
-            spin, rest = tall(coordinates).tensor_split([rank], -2)
-            v = torch.ormqr(reflectors, scales, torch.cat([signs * spin, rest], -2))
+            omega, rest = tall(coordinates).tensor_split([rank], -2)
+            v = torch.ormqr(reflectors, scales, torch.cat([signs * omega, rest], -2))
             return v.mT if wide else v
 
         return HouseholderFrame(enter, leave)
@@ -98,7 +104,7 @@ class Orthonormal(Manifold):
     ndim = 2
     defect_name = "max |XᵀX − I|"
     radius: float | None = 1.0
-    spins = True
+    basis_matters = True
     """Whether turning the basis within its span moves the point."""
 
     _space = OrthonormalSpace
@@ -124,7 +130,7 @@ class Orthonormal(Manifold):
     @on_columns
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         overlap = self.overlap(x, u)
-        return (x @ -(sym(overlap) if self.spins else overlap)).add_(u)
+        return (x @ -(sym(overlap) if self.basis_matters else overlap)).add_(u)
 
     @on_columns
     def retr(self, x: Tensor, u: Tensor) -> Tensor:

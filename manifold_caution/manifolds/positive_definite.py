@@ -33,8 +33,8 @@ def _gram(m: Tensor) -> Tensor:
     """Return MMᴴ, which stays positive definite even if it is singular to working precision."""
     y = sym(m @ m.mH)
     # Rounding moves entry (i, j) by about ε·√(yᵢᵢyⱼⱼ), which 2n·ε times the diagonal outweighs.
-    cushion = 2 * y.shape[-1] * torch.finfo(y.dtype).eps * y * eye_like(y)
-    return torch.where(_is_positive(y - cushion), y, y + 2 * cushion)
+    jitter = 2 * y.shape[-1] * torch.finfo(y.dtype).eps * y * eye_like(y)
+    return torch.where(_is_positive(y - jitter), y, y + 2 * jitter)
 
 
 def _shortening(values: Tensor) -> Tensor:
@@ -190,13 +190,13 @@ class PositiveDefinite(Manifold):
         if dtype == x.dtype or x.is_meta:
             return result
         # Rounding moves entry (i, j) by up to ε/2·√(xᵢᵢxⱼⱼ), or by half the least subnormal number.
-        # So n times this cushion is always enough, and far less usually is.
-        cushion = info.eps * (x + info.tiny) * eye_like(x)
+        # So n times this jitter is always enough, and far less usually is.
+        jitter = info.eps * (x + info.tiny) * eye_like(x)
         for doubling in range(x.shape[-1].bit_length() + 1):
             positive = _is_positive(result.to(x.dtype))
             if positive.all():
                 break
-            result = torch.where(positive, result, (x + 2**doubling * cushion).to(dtype))
+            result = torch.where(positive, result, (x + 2**doubling * jitter).to(dtype))
         return result
 
     def defect(self, x: Tensor) -> Tensor:

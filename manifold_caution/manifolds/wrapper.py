@@ -38,19 +38,11 @@ class WrappedSpace(TangentSpace):
 
 @_forwarding(
     "geometry",
-    *("ndim", "allows_complex", "tolerance", "defect_name", "has_householder_frame"),
-    *(
-        "has_ambient_coordinates",
-        "has_frame",
-        "invariance",
-        "retractions",
-        "solver_retraction",
-        "parse_retraction",
-        "pack",
-        "unpack",
-    ),
-    *("equivalent", "learnable", "to_chart", "from_chart", "keep_valid", "check_form"),
-    *("check_start", "takes_tuples", "is_entrywise", "rounded", "_check_shape"),
+    *("ndim", "allows_complex", "takes_tuples", "is_entrywise", "pack", "unpack", "rounded"),
+    *("has_householder_frame", "has_ambient_coordinates", "has_frame"),
+    *("retractions", "solver_retraction", "parse_retraction", "invariance", "equivalent"),
+    *("learnable", "to_chart", "from_chart", "keep_valid"),
+    *("tolerance", "defect_name", "check_form", "check_start", "_check_shape"),
 )
 class WrappedManifold(Manifold):
     """Has the points and the maps of `geometry`."""

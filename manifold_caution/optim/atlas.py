@@ -13,21 +13,21 @@ from torch import Tensor
 
 from .. import plots
 from .._private import not_compiled
-from .._settings import geometry
+from .._settings import geometry_settings
 from ..atlas import cascade, probe, safeguards
 from ..atlas.settings import check_settings
 from ..caution import Mask
 from ..weights.layouts import is_sharded
+from .atlas_step import AtlasStep
 from .base import Closure, Group, ManifoldOptimizer
 from .closures import Buffers, HessianProduct, LossOnly, Replay, twice_differentiable
 from .curvature import Curvatures
-from .member import Member
 
 _PER_GROUP = ("lr", "weight_decay", "mask")
 # The run's progress is kept in every group, where state dicts and distributed checkpoints find it.
 _START = {"step": 0, "trace": 0.0, "backoff": 1.0, "rollbacks": 0}
-_SUSPECT = 1e-3
-"""A backoff at which it is worth asking whether the closure itself is to blame."""
+_SUSPICIOUS_BACKOFF = 1e-3
+"""After ten rollbacks in a row, it is worth checking that the closure is repeatable."""
 
 
 class AtlasStats(NamedTuple):
@@ -70,8 +70,8 @@ class Atlas(ManifoldOptimizer):
             the way that those steps have come.
         sam: Whether to take each gradient at distance `sam_rho` up the momentum (CheapSAM).
         seed: Of the probe's random signs.
-        process_group: The processes that train one model together, and so share one trace and one
-            verdict. By default all of them. False makes this process decide alone.
+        process_group: The processes that train one model together, and so share one trace and
+            one rollback. By default all of them. False makes this process decide alone.
     """
 
     stats: AtlasStats | None = None
@@ -123,13 +123,13 @@ class Atlas(ManifoldOptimizer):
         super()._parse_group(group)
         check_settings(group)
 
-    def _admit(self, index: int) -> None:
+    def _register_group(self, index: int) -> None:
         if any(map(is_sharded, self.param_groups[index]["params"])):
             raise TypeError(
                 "Atlas does not work under FSDP2, because its probe needs whole parameters. "
                 "Use DistributedDataParallel, or manifold_caution.AdamW."
             )
-        super()._admit(index)
+        super()._register_group(index)
 
     @staticmethod
     def plot(stats: Sequence[AtlasStats]) -> Any:
@@ -143,13 +143,15 @@ class Atlas(ManifoldOptimizer):
     def step(self, closure: Closure | None = None) -> Any:
         """Take one step, and return the loss before it."""
         options = self.param_groups[0]
-        with geometry():
+        with geometry_settings():
             ready = self._ready(need_grad=False)
-            members = [Member(self.state, g, w, mask) for g, w, mask in ready if w.param.numel()]
-            members += [Member(defaultdict(dict), options, w, None) for w in self._outsiders]
+            steps = [AtlasStep(self.state, g, w, mask) for g, w, mask in ready if w.param.numel()]
+            steps += [
+                AtlasStep(defaultdict(dict), options, w, None) for w in self._frozen_followers
+            ]
         if closure is None and not any(group["lr"] for group in self.param_groups):
-            for member in members:  # how distributed checkpoints ask for the state
-                member.commit({}, moved=False)
+            for step in steps:  # how distributed checkpoints ask for the state
+                step.commit({}, moved=False)
             return None
         if closure is None and (options["probe_every"] or options["safe_step"] or options["sam"]):
             raise TypeError(
@@ -163,61 +165,61 @@ class Atlas(ManifoldOptimizer):
                 f"Atlas is past total_steps={options['step']}, where its rate is almost zero.",
                 stacklevel=2,
             )
-        trains = any(member.weight.param.requires_grad for member in members)
+        trains = any(step.weight.param.requires_grad for step in steps)
         probing = trains and probe.is_due(options["step"] + 1, options["probe_every"])
         try:
             # Both passes take the same code, or they would draw different dropout.
             with twice_differentiable if probing else nullcontext():
-                return self._step(closure, members, probing)
+                return self._step(closure, steps, probing)
         except BaseException:
-            for member in sorted(members, key=lambda m: bool(m.weight.manifold_parameters)):
-                member.show(None)
-                member.weight.mark_checked()
+            for step in sorted(steps, key=lambda s: bool(s.weight.manifold_parameters)):
+                step.undo()
+                step.weight.mark_checked()
             raise
         finally:
             torch.clear_autocast_cache()
 
-    def _step(self, closure: Closure | None, members: list[Member], probing: bool) -> Any:
-        options, step = self.param_groups[0], self.param_groups[0]["step"] + 1
-        replay, trace = Replay([m.weight.param for m in members]), _scalars(options["trace"])
+    def _step(self, closure: Closure | None, steps: list[AtlasStep], probing: bool) -> Any:
+        options, count = self.param_groups[0], self.param_groups[0]["step"] + 1
+        replay, trace = Replay([s.weight.param for s in steps]), _scalars(options["trace"])
 
         def loss_again() -> Any:
             with replay.again(), Buffers().restored():
                 return _call(closure, LossOnly())
 
-        trained = [member for member in members if member.weight.param.requires_grad]
+        trained = [step for step in steps if step.weight.param.requires_grad]
         if options["sam"]:
             # A curvature stays, or its points would be off their manifold.
             fixed = self._curvatures()
-            self._climb([member for member in trained if member.weight.param not in fixed])
+            self._ascend([step for step in trained if step.weight.param not in fixed])
         with (buffers := Buffers()).watched():
             if probing:
-                loss, estimate = self._probe(closure, trained, step, buffers)
+                loss, estimate = self._probe(closure, trained, count, buffers)
                 trace = probe.next_trace(self._mean(estimate), trace)
             else:
                 loss = _call(closure, nullcontext())
         if options["sam"]:
-            for member in members:
-                member.show(None)
+            for step in steps:
+                step.undo()
             loss = loss_again() if options["safe_step"] else loss
-        with geometry():
+        with geometry_settings():
             curvatures = self._curvatures()
             curvatures.complete_gradients()
-        followers = [member for member in members if member.weight in curvatures.followers]
-        members = [member for member in trained if member.weight.param.grad is not None]
-        if not members:
+        followers = [step for step in steps if step.weight in curvatures.followers]
+        steps = [step for step in trained if step.weight.param.grad is not None]
+        if not steps:
             return loss
 
         def follow() -> None:
-            by_weight = {member.weight: member for member in followers}
-            with geometry():
+            by_weight = {step.weight: step for step in followers}
+            with geometry_settings():
                 followed = curvatures.follow(lambda weight: by_weight[weight].value)
             for weight, value in zip(curvatures.followers, followed, strict=True):
-                by_weight[weight].show(value)
+                by_weight[weight].try_value(value)
 
         radius = probe.trust_radius(trace, options["probe_every"], options["min_radius"])
-        share = cascade.cosine(step, options["total_steps"]) * options["backoff"]
-        proposal = self._advance(members, step, trace, radius, share)
+        share = cascade.cosine(count, options["total_steps"]) * options["backoff"]
+        proposal = self._advance(steps, count, trace, radius, share)
         follow()
         accepted, before = True, math.nan if loss is None else _number(loss)
         if options["safe_step"]:
@@ -226,21 +228,23 @@ class Atlas(ManifoldOptimizer):
             accepted &= bool(proposal.clamp.isfinite())
             if not math.isfinite(before):
                 buffers.restore()  # or a batch of NaN would stay in the running statistics
-        moments = dict(zip(members, proposal.moments, strict=True)) if accepted else {}
-        if accepted and options["lookahead"] and step % options["lookahead_steps"] == 0:
+        moments = dict(zip(steps, proposal.moments, strict=True)) if accepted else {}
+        if accepted and options["lookahead"] and count % options["lookahead_steps"] == 0:
             self._look_ahead(moments, curvatures, follow)
-        with geometry():
+        with geometry_settings():
             # Followers come last, to note the curvature as it is left.
-            for member in [m for m in members if m not in followers] + followers:
-                member.commit(moments.get(member, {}), moved=accepted)
-        self._tallies = [([m.weight], m.step.counts) for m in members if m.step.counts is not None]
+            for step in [s for s in steps if s not in followers] + followers:
+                step.commit(moments.get(step, {}), moved=accepted)
+        self._mask_counts = [
+            ([s.weight], s.cautious.counts) for s in steps if s.cautious.counts is not None
+        ]
 
         backoff = safeguards.next_backoff(_scalars(options["backoff"]), _scalars(accepted) > 0)
-        if backoff < _SUSPECT <= options["backoff"]:
+        if backoff < _SUSPICIOUS_BACKOFF <= options["backoff"]:
             _warn_unless_repeatable(_number(loss), _number(loss_again()), options["tolerance"])
         self.stats = stats = AtlasStats(
-            step=step,
-            phase=cascade.phase(step, options["total_steps"]),
+            step=count,
+            phase=cascade.phase(count, options["total_steps"]),
             loss=before,
             lr=float(options["lr"]) * share,
             trace=trace.item(),
@@ -250,71 +254,74 @@ class Atlas(ManifoldOptimizer):
             rollbacks=options["rollbacks"] + (not accepted),
         )
         for group in self.param_groups:
-            group.update(step=step, trace=stats.trace, rollbacks=stats.rollbacks)
+            group.update(step=count, trace=stats.trace, rollbacks=stats.rollbacks)
             group["backoff"] = backoff.item()
         return loss
 
     def _advance(
-        self, members: list[Member], step: int, trace: Tensor, radius: Tensor, share: float
+        self, steps: list[AtlasStep], count: int, trace: Tensor, radius: Tensor, share: float
     ) -> cascade.Proposal:
-        """Run the cascade, and show the model where it leads."""
+        """Run the cascade, and put its result in the parameters."""
         options = self.param_groups[0]
-        with geometry():
-            slots, backoff = [member.slot() for member in members], _scalars(options["backoff"])
-            proposal = cascade.propose(slots, step, options["total_steps"], trace, radius, backoff)
-            for member, displacement in zip(members, proposal.displacements, strict=True):
-                member.advance(displacement, share)
+        with geometry_settings():
+            inputs, backoff = [step.inputs() for step in steps], _scalars(options["backoff"])
+            proposal = cascade.propose(
+                inputs, count, options["total_steps"], trace, radius, backoff
+            )
+            for step, displacement in zip(steps, proposal.displacements, strict=True):
+                step.advance(displacement, share)
         return proposal
 
     def _look_ahead(
         self,
-        moments: dict[Member, cascade.Moments],
+        moments: dict[AtlasStep, cascade.Moments],
         curvatures: Curvatures,
         follow: Callable[[], None],
     ) -> None:
-        with geometry():
-            for member in sorted(moments, key=lambda member: member.weight.param in curvatures):
-                moments[member]["slow"] = member.look_ahead(self.param_groups[0]["lookahead_alpha"])
+        with geometry_settings():
+            for step in sorted(moments, key=lambda step: step.weight.param in curvatures):
+                moments[step]["slow"] = step.look_ahead(self.param_groups[0]["lookahead_alpha"])
         follow()
 
-    def _climb(self, members: list[Member]) -> None:
-        with geometry():
-            spaces, momenta = (
-                [m.step.space for m in members],
-                [m.moment("exp_avg") for m in members],
-            )
+    def _ascend(self, steps: list[AtlasStep]) -> None:
+        """Move the parameters to where CheapSAM takes its gradient."""
+        with geometry_settings():
+            spaces, momenta = [s.space for s in steps], [s.moment("exp_avg") for s in steps]
             higher = safeguards.ascent(spaces, momenta, self.param_groups[0]["sam_rho"])
-            for member, x in zip(members, higher, strict=True):
-                member.show(member.layout.wrap(member.move.keep_padding(x)))
+            for step, x in zip(steps, higher, strict=True):
+                step.try_value(step.layout.wrap(step.keep_padding(x)))
 
     def _probe(
-        self, closure: Closure | None, members: list[Member], step: int, buffers: Buffers
+        self, closure: Closure | None, steps: list[AtlasStep], count: int, buffers: Buffers
     ) -> tuple[Any, Tensor]:
         """Run the closure, and return its loss and the signed estimate of the Hessian's trace."""
-        with geometry():
-            draw = probe.Probe([m.step for m in members], self.param_groups[0]["seed"], step)
-            pairs = zip(members, draw.vectors, strict=True)
-            vectors = [m.layout.wrap(m.step.space.vector(v)) for m, v in pairs]
-        caught = HessianProduct([m.weight.param for m in members], vectors, buffers)
-        loss = _call(closure, caught)
-        if not caught.calls and loss is not None:
+        with geometry_settings():
+            hutchinson = probe.Probe(
+                [s.cautious for s in steps], self.param_groups[0]["seed"], count
+            )
+            pairs = zip(steps, hutchinson.vectors, strict=True)
+            vectors = [s.layout.wrap(s.space.vector(v)) for s, v in pairs]
+        recorder = HessianProduct([s.weight.param for s in steps], vectors, buffers)
+        loss = _call(closure, recorder)
+        if not recorder.calls and loss is not None:
             raise RuntimeError(
                 "The closure did not call backward(), so Atlas has no Hessian to probe."
             )
-        for member, seen in zip(members, caught.reached, strict=True):
-            grad = member.weight.param.grad
-            if not seen and grad is not None and member.weight.gradient().any():
+        for step, seen in zip(steps, recorder.reached, strict=True):
+            grad = step.weight.param.grad
+            if not seen and grad is not None and step.weight.gradient().any():
                 raise RuntimeError(
-                    f"{member.weight.name} has a gradient that Atlas's probe cannot see. Zero the "
+                    f"{step.weight.name} has a gradient that Atlas's probe cannot see. Zero the "
                     "gradients inside the closure, and checkpoint with use_reentrant=False."
                 )
-        with geometry():
-            found = zip(members, caught.gradients, caught.products, draw.vectors, strict=True)
+        with geometry_settings():
+            found = zip(
+                steps, recorder.gradients, recorder.products, hutchinson.vectors, strict=True
+            )
             images = [
-                m.step.space.hessian(m.layout.unwrap(g), m.layout.unwrap(h), v)
-                for m, g, h, v in found
+                s.space.hessian(s.layout.unwrap(g), s.layout.unwrap(h), v) for s, g, h, v in found
             ]
-            return loss, draw.estimate(images)
+            return loss, hutchinson.estimate(images)
 
     def _mean(self, values: Tensor) -> Tensor:
         """Average over the processes, so that all take the same step."""
@@ -324,9 +331,8 @@ class Atlas(ManifoldOptimizer):
             return values
         # NCCL takes only tensors on the device.
         device = self.param_groups[0]["params"][0].device
-        values = values.to(torch.float64 if device.type == "cpu" else torch.float32, copy=True).to(
-            device
-        )
+        dtype = torch.float64 if device.type == "cpu" else torch.float32
+        values = values.to(dtype, copy=True).to(device)
         distributed.all_reduce(values, group=self.process_group)
         return values.cpu().double() / distributed.get_world_size(self.process_group)
 

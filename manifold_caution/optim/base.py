@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from .._private import hooks_set_aside
-from .._settings import geometry
+from .._settings import geometry_settings
 from ..caution import Mask, parse_mask
 from ..manifolds.linalg import working_dtype
 from ..weights import masters
@@ -18,11 +18,11 @@ from ..weights.records import Constraint, registry
 from ..weights.weight import Weight
 from .curvature import Curvatures
 from .migration import FRAMED, has_started, move_to_frame
-from .steps import WARM_START, Move
+from .weight_step import WARM_START, WeightStep
 
 Group = dict[str, Any]
 Closure = Callable[[], Any]
-Tally = tuple[list[Weight], Any]
+MaskCounts = tuple[list[Weight], Any]
 """Some weights, and for each the voters that its mask kept and all its voters: (2, weights)."""
 
 _OWN_DTYPE = ("mu_product", "eta", "mu")  # scalars of NAdam and ASGD
@@ -43,14 +43,15 @@ class ManifoldOptimizer(torch.optim.Optimizer):
 
     _keeps_constraints = True
     _weights: dict[Tensor, Weight]
-    _registry_version = -1
-    _tallies: Sequence[Tally] = ()
+    _registry_version: int | None = None
+    """The registry's version when the weights were looked up, or None if they must be again."""
+    _mask_counts: Sequence[MaskCounts] = ()
     _kept_on_loading: tuple[str, ...] = ()
     """Options that say how to compute a step, and so stay as they are when a state is loaded."""
-    _sharing: tuple[Constraint, ...] = ()
+    _trained_constraints: tuple[Constraint, ...] = ()
     """The constraints whose manifolds have a parameter in this optimizer."""
-    _outsiders: tuple[Weight, ...] = ()
-    """The weights that follow one of this optimizer's curvatures, though it does not have them."""
+    _frozen_followers: tuple[Weight, ...] = ()
+    """The frozen weights that follow a curvature which this optimizer has, without having them."""
 
     def __init__(self, params: Any, defaults: Group) -> None:
         self._weights = {}
@@ -71,18 +72,18 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         return {w.param: float(c[0] / c[1]) if c[1] else float("nan") for w, c in self._counts()}
 
     def _counts(self) -> Iterator[tuple[Weight, np.ndarray]]:
-        for weights, counts in self._tallies:
+        for weights, counts in self._mask_counts:
             on_host = np.array(counts.tolist()).reshape(2, -1)
             yield from zip(weights, on_host.T, strict=True)
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
-        self._admit_last_group()
+        self._register_last_group()
 
-    def _admit_last_group(self) -> None:
+    def _register_last_group(self) -> None:
         try:
             self._parse_group(self.param_groups[-1])
-            self._admit(len(self.param_groups) - 1)
+            self._register_group(len(self.param_groups) - 1)
         except Exception:
             for param in self._remove_last_group()["params"]:
                 self._weights.pop(param, None)
@@ -91,15 +92,15 @@ class ManifoldOptimizer(torch.optim.Optimizer):
     def _remove_last_group(self) -> Group:
         return self.param_groups.pop()
 
-    def _admit(self, index: int) -> None:
+    def _register_group(self, index: int) -> None:
         """Find and check the manifolds of one group's parameters."""
         group = self.param_groups[index]
         self._find_weights(index)
-        with geometry():
+        with geometry_settings():
             for weight in map(self._weights.__getitem__, group["params"]):
                 weight.check()
                 _try_users_functions(weight, self._mask(group, weight))
-        self._registry_version = -1  # the group may hold the curvature of other weights
+        self._registry_version = None  # the group may hold the curvature of other weights
         states = (self.state.get(param, {}) for param in group["params"])
         if self._under_a_metric(group) and not any(map(has_started, states)):
             group[FRAMED] = True
@@ -138,7 +139,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         for orphan in (record for record in registry.records if record.tensor is None):
             module = orphan.module()
             if module is not None and ids & set(map(id, module.parameters())):
-                raise orphan.lost()
+                raise orphan.missing_error()
         for position, param in enumerate(group["params"]):
             known = self._weights.get(param)
             record = constrained[id(param)][0] if id(param) in constrained else None
@@ -174,29 +175,26 @@ class ManifoldOptimizer(torch.optim.Optimizer):
                 weight = self._weights[param]
                 weight.check()
                 # A frozen weight may still have to follow its curvature.
-                if (
-                    param.grad is not None
-                    if need_grad
-                    else param.requires_grad or weight.curvatures
-                ):
+                may_move = param.requires_grad or weight.curvatures
+                if param.grad is not None if need_grad else may_move:
                     ready.append(Ready(group, weight, self._mask(group, weight)))
         if self._registry_version != registry.version:
-            self._sharing = tuple(
+            self._trained_constraints = tuple(
                 record
                 for record in registry.records
                 if any(param in self._weights for param in record.manifold.parameters())
             )
         self._registry_version = registry.version
-        if self._sharing or self._outsiders:
-            self._outsiders = self._find_outsiders()
+        if self._trained_constraints or self._frozen_followers:
+            self._frozen_followers = self._find_frozen_followers()
         for group in self.param_groups:
             if not group.get(FRAMED):
                 self._migrate(group)
         return ready
 
-    def _find_outsiders(self) -> tuple[Weight, ...]:
+    def _find_frozen_followers(self) -> tuple[Weight, ...]:
         found = {}
-        for record in self._sharing:
+        for record in self._trained_constraints:
             param = record.tensor
             if param is None or param in self._weights:
                 continue
@@ -214,7 +212,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
 
     def _curvatures(self) -> Curvatures:
         """Prepare a step of any manifolds that are being trained."""
-        return Curvatures(self._weights, self._outsiders)
+        return Curvatures(self._weights, self._frozen_followers)
 
     def _follow(self, curvatures: Curvatures) -> None:
         """After a step, move the points to their manifolds as these now are."""
@@ -223,7 +221,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         values = {w: masters.value_of(w, self.state.get(w.param, {})) for w in curvatures.followers}
         followed = curvatures.follow(values.__getitem__)
         for (weight, value), moved in zip(values.items(), followed, strict=True):
-            masters.publish(
+            masters.write_back(
                 [weight], [value.copy_(moved)], [self.state.get(weight.param, {})], True
             )
 
@@ -352,5 +350,5 @@ def _try_users_functions(weight: Weight, mask: Mask) -> None:
     if plugged and not (is_lazy(weight.param) or weight.param.is_meta):
         layout = weight.layout(mask)
         values = [layout.stored(masters.value_of(weight, {}))]
-        move = Move(weight, layout, mask, [{}], values, values)
-        move.retracted(0 * move.direction(values), 0.0)
+        step = WeightStep([weight], layout, mask, [{}], values, values)
+        step.retracted(0 * step.direction(values), 0.0)

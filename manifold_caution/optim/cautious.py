@@ -10,15 +10,15 @@ from geoopt.optim.mixin import OptimMixin
 from torch.optim import Optimizer
 
 from .._private import not_compiled, share_hooks, step_without_hooks
-from .._settings import geometry
+from .._settings import geometry_settings
 from ..caution import Mask, parse_mask
 from ..kernels import Fused, parse_fused
 from ..weights.layouts import is_sharded
 from .base import Closure, Group, ManifoldOptimizer, Ready
 from .combined import Combined
-from .lending import is_torch_rule, lent
+from .inner import is_torch_rule, prepared
 from .steps import chunks, run_steps, takes_flat_step
-from .trial import RowsTrial, Trial
+from .wrapped_step import SparseStep, WrappedStep
 
 _DECOUPLED = (torch.optim.AdamW, torch.optim.Adafactor, torch.optim.Muon)
 
@@ -73,7 +73,7 @@ class Cautious(ManifoldOptimizer):
                 if group.get("mask", mask) is self._owner(group).defaults.get("mask", mask):
                     group["mask"] = mask  # unless the group chose one of its own
                 self._parse_group(group)
-                self._admit(index)
+                self._register_group(index)
         except Exception:
             for group, options in zip(self.param_groups, before, strict=True):
                 group.clear()
@@ -108,7 +108,7 @@ class Cautious(ManifoldOptimizer):
     def add_param_group(self, param_group: Group) -> None:
         """Add a group. If there are several optimizers, it goes to the last."""
         self.base.add_param_group(param_group)
-        self._admit_last_group()
+        self._register_last_group()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.base.zero_grad(set_to_none)
@@ -131,7 +131,7 @@ class Cautious(ManifoldOptimizer):
         if group.get("weight_decay"):
             self._decouples(group)
 
-    def _admit(self, index: int) -> None:
+    def _register_group(self, index: int) -> None:
         group = self.param_groups[index]
         owner = self._owner(group)
         couples_rows = isinstance(owner, torch.optim.Muon | torch.optim.Adafactor)
@@ -140,7 +140,7 @@ class Cautious(ManifoldOptimizer):
                 f"{type(owner).__name__} does not work under FSDP2 inside Cautious: its "
                 "update mixes the shards. Use DistributedDataParallel, or an elementwise optimizer."
             )
-        super()._admit(index)
+        super()._register_group(index)
         if isinstance(owner, torch.optim.Muon):
             for weight in map(self._weights.__getitem__, group["params"]):
                 if weight.param.ndim == 3 and weight.is_flat and weight.constraint is None:
@@ -170,35 +170,37 @@ class Cautious(ManifoldOptimizer):
     def step(self, closure: Closure | None = None) -> Any:
         """Take one step, after calling `closure` if there is one, and return its loss."""
         loss = self._evaluate(closure)
-        with geometry():
+        with geometry_settings():
             ready, curvatures = self._ready(), self._curvatures()
             curvatures.complete_gradients()
-            trials = list(self._trials(ready))
+            steps = list(self._steps(ready))
             try:
                 with ExitStack() as stack:
                     for member in self._members:
                         own = {id(group) for group in member.param_groups}
-                        stack.enter_context(lent(member, [t for t in trials if id(t.group) in own]))
+                        stack.enter_context(
+                            prepared(member, [s for s in steps if id(s.group) in own])
+                        )
                     step_without_hooks(self.base)
-                tallies = run_steps(
-                    (t.weights, t.layout, t.finish(self.state, self.fused)) for t in trials
+                mask_counts = run_steps(
+                    (s.weights, s.layout, s.finish(self.state, self.fused)) for s in steps
                 )
             except BaseException:
-                for trial in trials:
-                    trial.undo()
+                for step in steps:
+                    step.undo()
                 raise
-            for trial in trials:
-                trial.publish(self.state)
+            for step in steps:
+                step.write_back(self.state)
             self._follow(curvatures)
-        self._tallies = tallies
+        self._mask_counts = mask_counts
         return loss
 
-    def _trials(self, ready: list[Ready]) -> Iterator[Trial]:
+    def _steps(self, ready: list[Ready]) -> Iterator[WrappedStep]:
         batches = defaultdict(list)
         for entry in ready:
             group, weight, mask = entry
-            by_rows = RowsTrial.suits(weight) and self._leaves_other_rows(group)
-            key = weight if by_rows else weight.likeness(mask, takes_flat_step(weight, mask))
+            by_rows = SparseStep.suits(weight) and self._leaves_other_rows(group)
+            key = weight if by_rows else weight.batch_key(mask, takes_flat_step(weight, mask))
             batches[id(group), by_rows, key].append(entry)
         for (_, by_rows, _), entries in batches.items():
             group, _, mask = entries[0]
@@ -208,7 +210,7 @@ class Cautious(ManifoldOptimizer):
             for part in chunks(weights, (weight.param.numel() for weight in weights)):
                 # An entry in the state would look like a started optimizer.
                 states = [self.state.get(weight.param, {}) for weight in part]
-                yield (RowsTrial if by_rows else Trial)(group, part, mask, states, *decays)
+                yield (SparseStep if by_rows else WrappedStep)(group, part, mask, states, *decays)
 
     def _leaves_other_rows(self, group: Group) -> bool:
         """Whether a row with no gradient stays as it is, state and all."""

@@ -16,12 +16,12 @@ from ..weights.weight import Weight
 class Curvatures:
     """The trained manifolds under an optimizer's `weights`, as they were before a step.
 
-    `outsiders` are frozen weights on those manifolds, which the optimizer was not given.
+    `frozen_followers` are frozen weights on those manifolds, which the optimizer was not given.
     """
 
-    def __init__(self, weights: dict[Tensor, Weight], outsiders: Iterable[Weight]) -> None:
+    def __init__(self, weights: dict[Tensor, Weight], frozen_followers: Iterable[Weight]) -> None:
         self._weights = weights
-        candidates = [w for w in (*weights.values(), *outsiders) if w.manifold_parameters]
+        candidates = [w for w in (*weights.values(), *frozen_followers) if w.manifold_parameters]
         self.trained = {p for w in candidates for p in w.manifold_parameters if p in weights}
         """The manifolds' parameters that the optimizer has, including any that move no point."""
         self.followers = [w for w in candidates if self.trained.intersection(w.curvatures)]

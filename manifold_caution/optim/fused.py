@@ -8,20 +8,19 @@ import torch
 
 from .._arguments import require
 from .._private import foreach, not_compiled
-from .._settings import geometry
+from .._settings import geometry_settings
 from ..caution import Mask
 from ..kernels import Rule, parse_fused
 from ..manifolds.linalg import from_real_view
 from ..weights import masters
 from ..weights.layouts import Layout
 from ..weights.weight import Weight
-from .base import Closure, Group, ManifoldOptimizer, Ready, Tally
+from .base import Closure, Group, ManifoldOptimizer, MaskCounts, Ready
 from .invariance import invariant_layout, invariant_step
 from .plans import step_in_kernels
 from .steps import (
-    Move,
     State,
-    Step,
+    StepGenerator,
     Tensors,
     chunks,
     flat_step,
@@ -29,6 +28,7 @@ from .steps import (
     run_steps,
     takes_flat_step,
 )
+from .weight_step import WeightStep
 
 
 class Batch(NamedTuple):
@@ -39,10 +39,10 @@ class Batch(NamedTuple):
     weights: list[Weight]
     states: list[State]
     rule: Rule
-    step: float
+    step_size: float
     decay: float
-    is_tested: bool
-    """Whether they get AdamP's test."""
+    tests_invariance: bool
+    """Whether each step tests them for scale invariance, as AdamP's does."""
 
     def part(self, indices: list[int]) -> "Batch":
         return self._replace(
@@ -85,20 +85,19 @@ class FusedOptimizer(ManifoldOptimizer):
     def step(self, closure: Closure | None = None) -> Any:
         """Take one step, after calling `closure` if there is one, and return its loss."""
         loss = self._evaluate(closure)
-        with geometry():
+        with geometry_settings():
             ready, curvatures = self._ready(), self._curvatures()
             rounds = [ready]
             if curvatures.trained:  # which are stepped after their points
                 curvatures.complete_gradients()
-                rounds = [
-                    [e for e in ready if (e.weight.param in curvatures) == late] for late in (0, 1)
-                ]
-            tallies: list[Tally] = []
+                points = [entry for entry in ready if entry.weight.param not in curvatures]
+                rounds = [points, [entry for entry in ready if entry.weight.param in curvatures]]
+            mask_counts: list[MaskCounts] = []
             for entries in rounds:
-                left = [part for b in self._batches(entries) for part in self._fuse(b, tallies)]
-                tallies += run_steps(map(self._plain_step, left))
+                left = [part for b in self._batches(entries) for part in self._fuse(b, mask_counts)]
+                mask_counts += run_steps(map(self._torch_step, left))
             self._follow(curvatures)
-        self._tallies = tallies
+        self._mask_counts = mask_counts
         return loss
 
     def _batches(self, entries: list[Ready]) -> Iterator[Batch]:
@@ -108,16 +107,20 @@ class FusedOptimizer(ManifoldOptimizer):
             entries, states, self._count(states), strict=True
         ):
             param = weight.param
-            tested = (
-                self._finds_invariance and weight.is_flat and param.ndim > 1 and param.numel() > 0
-            )
-            any_shape = not tested and takes_flat_step(weight, mask)
-            key = id(group), count, tested, weight.likeness(mask, any_shape)
+            is_matrix = param.ndim > 1 and param.numel() > 0
+            tests_invariance = self._finds_invariance and weight.is_flat and is_matrix
+            any_shape = not tests_invariance and takes_flat_step(weight, mask)
+            key = id(group), count, tests_invariance, weight.batch_key(mask, any_shape)
             found[key].append((group, weight, mask, state))
-        for (_, count, tested, _), members in found.items():
+        for (_, count, tests_invariance, _), members in found.items():
             groups, weights, chosen, states = map(list, zip(*members, strict=True))
             yield Batch(
-                groups[0], chosen[0], weights, states, *self._rule(groups[0], count), tested
+                groups[0],
+                chosen[0],
+                weights,
+                states,
+                *self._rule(groups[0], count),
+                tests_invariance,
             )
 
     def _tensors(self, batch: Batch) -> list[Tensors]:
@@ -128,7 +131,8 @@ class FusedOptimizer(ManifoldOptimizer):
             values,
             foreach.neg(grads) if batch.group.get("maximize") else grads,
         ]
-        for name in self._buffer_names + ("max_exp_avg_sq",) * bool(batch.group.get("amsgrad")):
+        maxima = ["max_exp_avg_sq"] if batch.group.get("amsgrad") else []
+        for name in (*self._buffer_names, *maxima):
             for state, value in zip(batch.states, values, strict=True):
                 if name not in state:
                     state[name] = torch.zeros_like(value)
@@ -137,11 +141,11 @@ class FusedOptimizer(ManifoldOptimizer):
             columns.append([state[name] for state in batch.states])
         return columns
 
-    def _fuse(self, batch: Batch, tallies: list[Tally]) -> Iterator[Batch]:
+    def _fuse(self, batch: Batch, mask_counts: list[MaskCounts]) -> Iterator[Batch]:
         """Step what the kernels can, and yield the rest in chunks."""
         group, first, left = batch.group, batch.weights[0], []
-        tested = group if batch.is_tested else None
-        fusable = batch.step and not group.get("amsgrad") and first.backend(group["fused"])
+        invariance = group if batch.tests_invariance else None
+        fusable = batch.step_size and not group.get("amsgrad") and first.backend(group["fused"])
         # A half-precision weight's gradient is widened, which takes memory.
         at_once = fusable and not masters.has_master(first) and not group.get("maximize")
         sizes = (0 if at_once else weight.param.numel() for weight in batch.weights)
@@ -152,51 +156,61 @@ class FusedOptimizer(ManifoldOptimizer):
             values, grads, *buffers = self._tensors(part)
             rows = list(zip(values, grads, buffers[0], buffers[-1], strict=True))
             done, counts = step_in_kernels(
-                first, batch.mask, rows, batch.rule, batch.step, batch.decay, group["fused"], tested
+                first,
+                batch.mask,
+                rows,
+                batch.rule,
+                batch.step_size,
+                batch.decay,
+                group["fused"],
+                invariance,
             )
             if done:
                 stepped = part.part(done)
-                masters.publish(stepped.weights, [values[k] for k in done], stepped.states, True)
-                tallies += [(stepped.weights, counts)] * (batch.mask is not None)
+                masters.write_back(stepped.weights, [values[k] for k in done], stepped.states, True)
+                if batch.mask is not None:
+                    mask_counts.append((stepped.weights, counts))
             left = sorted(set(range(len(rows))).difference(done))
             yield from map(part.part, chunks(left, (values[k].numel() for k in left)))
 
-    def _plain_step(self, batch: Batch) -> tuple[list[Weight], Layout, Step]:
+    def _torch_step(self, batch: Batch) -> tuple[list[Weight], Layout, StepGenerator]:
         first = batch.weights[0]
         layout = (
-            invariant_layout(first, batch.mask) if batch.is_tested else first.layout(batch.mask)
+            invariant_layout(first, batch.mask)
+            if batch.tests_invariance
+            else first.layout(batch.mask)
         )
         return batch.weights, layout, self._take(batch, layout)
 
-    def _take(self, batch: Batch, layout: Layout) -> Step:
-        group, mask, weights, states, rule, step, decay, is_tested = batch
+    def _take(self, batch: Batch, layout: Layout) -> StepGenerator:
+        group, mask, weights, states, rule, step_size, decay, tests_invariance = batch
         columns = self._tensors(batch)
         values, grads, *buffers = ([layout.stored(t) for t in column] for column in columns)
         counts, first = None, weights[0]
-        if is_tested or takes_flat_step(first, mask):
+        if tests_invariance or takes_flat_step(first, mask):
             updates = propose(rule, grads, *buffers)
-            if step and is_tested:
+            if step_size and tests_invariance:
                 counts = yield from invariant_step(
-                    layout, mask, values, updates, grads, step, decay, group
+                    layout, mask, values, updates, grads, step_size, decay, group
                 )
-            elif step:
-                counts = yield from flat_step(values, updates, grads, mask, step, decay)
+            elif step_size:
+                counts = yield from flat_step(values, updates, grads, mask, step_size, decay)
         else:
-            move = Move(first, layout, mask, states, values, grads)
-            updates = propose(rule, grads if first.is_flat else move.tangent_gradients(), *buffers)
-            if step:
-                direction = move.direction(updates, buffers[-1] if len(buffers) > 1 else None)
-                counts = yield from move.take(values, direction, step, decay)
-            for state, kept in zip(states, move.warm_starts(), strict=True):
+            step = WeightStep(weights, layout, mask, states, values, grads)
+            updates = propose(rule, step.tangent_gradients(), *buffers)
+            if step_size:
+                direction = step.direction(updates, buffers[-1] if len(buffers) > 1 else None)
+                counts = yield from step.take(values, direction, step_size, decay)
+            for state, kept in zip(states, step.warm_starts(), strict=True):
                 state.update(kept)
-        masters.publish(weights, list(columns[0]), states, moved=bool(step))
+        masters.write_back(weights, list(columns[0]), states, moved=bool(step_size))
         return counts
 
 
 def propose(
-    rule: Rule, grads: Tensors, firsts: Tensors, seconds: Tensors = (), peaks: Tensors = ()
+    rule: Rule, grads: Tensors, firsts: Tensors, seconds: Tensors = (), maxima: Tensors = ()
 ) -> Tensors:
-    """Feed `grads` to the buffers and return the updates. `peaks` are AMSGrad's running maxima."""
+    """Feed `grads` to the buffers and return the updates. `maxima` are AMSGrad's running maxima."""
     foreach.mul_(firsts, rule.beta1)
     foreach.add_(firsts, grads, alpha=rule.gain)
     updates = firsts
@@ -209,9 +223,9 @@ def propose(
     real_grads, squares = real_views(grads), real_views(seconds)
     foreach.mul_(squares, rule.beta2)
     foreach.addcmul_(squares, real_grads, real_grads, value=1 - rule.beta2)
-    if peaks:
-        foreach.maximum_(real_views(peaks), squares)
-    roots = foreach.sqrt(real_views(peaks) if peaks else squares)
+    if maxima:
+        foreach.maximum_(real_views(maxima), squares)
+    roots = foreach.sqrt(real_views(maxima) if maxima else squares)
     foreach.mul_(roots, rule.scale)
     foreach.add_(roots, rule.eps)
     return list(map(from_real_view, foreach.div(real_views(updates), roots), grads))

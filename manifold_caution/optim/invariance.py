@@ -1,7 +1,7 @@
 """AdamP's geometry: a plain weight is on spheres for as long as its gradient is tangent to them.
 
 Each row is a sphere if every row is nearly orthogonal to its gradient. Failing that, the whole
-matrix is tried as one sphere. Failing that too, the space is flat. The verdict stays on the device,
+matrix is tried as one sphere. Failing that too, the space is flat. The result stays on the device,
 so that a step never waits for it.
 """
 
@@ -17,7 +17,8 @@ from ..manifolds.linalg import dot, nonzero, real_view
 from ..weights.layouts import Layout, layout_by_rows, whole_layout
 from ..weights.views import as_matrix
 from ..weights.weight import Weight
-from .steps import Stack, Step, Tensors
+from .steps import StepGenerator, Tensors
+from .weight_step import Stack
 
 _NEED_AXES = ("householder", "vector")
 
@@ -35,10 +36,10 @@ def invariant_step(
     values: Tensors,
     updates: Tensors,
     grads: Tensors,
-    step: float,
+    step_size: float,
     decay: float,
     options: dict,
-) -> Step:
+) -> StepGenerator:
     """Step a stack of matrices in place. A sum over a whole matrix is yielded to be completed."""
     stack, eps = Stack(layout, len(values)), options["eps"]
     x, u, g = map(stack.see, (values, updates, grads))
@@ -61,7 +62,7 @@ def invariant_step(
     def tangent(v: Tensor, xv: Tensor) -> Tensor:
         return torch.addcmul(v, x, torch.where(found, xv * inverse, 0), value=-1)
 
-    if mask in _NEED_AXES:  # which the verdict chooses, so this waits for the device
+    if mask in _NEED_AXES:  # whose axes depend on the test's result, so this waits for the device
         manifold = Sphere(None, 1 if by_rows else 2) if found else Euclidean()
         cautious = CautiousStep(manifold.at(x), mask)
         direction, counts = cautious.direction(u, g), cautious.counts
@@ -76,7 +77,7 @@ def invariant_step(
         sums = yield torch.cat([vote.counts.reshape(2, *found.shape), over_rows(along)[None]])
         counts = sums[:2]
         direction = tangent(direction, torch.where(by_rows, along, sums[2])) * masks.alpha(counts)
-    moved = x.add(direction, alpha=-step)
+    moved = x.add(direction, alpha=-step_size)
     if decay:
         ratio, share = 0.0 if options["keep_norm"] else options["wd_ratio"], found.to(xx.dtype)
         moved.addcmul_(x, share * ratio + (1 - share), value=-decay)

@@ -8,7 +8,7 @@ import scipy.sparse.linalg
 import torch
 from torch import Tensor
 
-from .._settings import geometry
+from .._settings import geometry_settings
 from ..problems.objective import Objective
 from ..problems.point import Point
 from ..problems.variables import Variables
@@ -29,12 +29,12 @@ class Hessian(scipy.sparse.linalg.LinearOperator):
         flat = torch.from_numpy(np.ravel(c).astype(np.float64)).to(self._point.x)
         return self._point.each("face", flat, self._egrad)
 
-    @geometry()
+    @geometry_settings()
     def vector(self, c: Any) -> Any:
         """Return the tangent vector with the coordinates `c`, in the form of `x`."""
         return self._objective.variables.to_user(self._point.each("vector", self._tangent(c)))
 
-    @geometry()
+    @geometry_settings()
     def _matvec(self, c: np.ndarray) -> np.ndarray:
         point, v = self._point, self._tangent(c)
         product = None if self._exact is None else self._exact(point.each("vector", v))
@@ -70,6 +70,6 @@ def hessian(
     `vector(c)` turns coordinates, such as an eigenvector's, into a tangent vector in the form of
     `x`. The arguments are as for `minimize`.
     """
-    with torch.inference_mode(False), geometry(), np.errstate(all="ignore"):
+    with torch.inference_mode(False), geometry_settings(), np.errstate(all="ignore"):
         variables = Variables(x, manifold, batch=False, name="x")
         return Hessian(Objective(fun, variables, args, jac, hessp, riemannian), variables.start())

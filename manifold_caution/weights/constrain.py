@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .._arguments import require
 from .._private import own_parameters
-from .._settings import geometry
+from .._settings import geometry_settings
 from ..caution import as_cautious
 from ..manifolds.equality import same_manifold
 from ..manifolds.linalg import all_finite, working_dtype
@@ -82,9 +82,9 @@ def constrain(
         else:
             state = {"module": owner, "name": leaf, "path": path, "tensor": target.param}
             records[leaf] = Constraint(**state, manifold=manifold, view=target.view)
-        released = curvatures.release(owner, leaf)
-        curvatures.hold(module, records[leaf])
-        curvatures.hand_over(released, module)
+        detached = curvatures.detach(owner, leaf)
+        curvatures.attach(module, records[leaf])
+        curvatures.reattach(detached, module)
     return module
 
 
@@ -120,7 +120,7 @@ def check_agreement(
 
 def _move_onto(targets: list[Target]) -> None:
     """Move all the parameters to their nearest points, or none of them."""
-    with geometry():
+    with geometry_settings():
         moved = [(target.param, _nearest(target)) for target in targets]
         for param, value in moved:
             if value is not None:
@@ -181,12 +181,12 @@ def unconstrain(module: Module, names: Names | None = None) -> Module:
                 f"{name!r} is not constrained. These are: {list(constraints(module))}."
             )
     tied = [other for record in chosen for other in by_tensor.get(id(record.tensor), [])]
-    released = set()
+    detached = set()
     for record in {*chosen, *tied}:
         getattr(record.module(), ATTRIBUTE, {}).pop(record.name, None)
-        released |= curvatures.release(record.module(), record.name)
+        detached |= curvatures.detach(record.module(), record.name)
         registry.remove(record)
-    curvatures.hand_over(released, module)
+    curvatures.reattach(detached, module)
     return module
 
 
@@ -202,7 +202,7 @@ def violations(module: nn.Module) -> dict[str, float]:
     a SpectralSphere, and the largest entry of `|XᵀX − I|` on Stiefel and Grassmann.
     """
     report = {}
-    with geometry():
+    with geometry_settings():
         for name, param, manifold, view, _ in _constrained(module):
             x = whole_layout(param, view).unwrap(param.detach()).to(working_dtype(param.dtype))
             report[name] = float(as_cautious(manifold).defect(x).max() if all_finite(x) else "nan")
@@ -213,7 +213,7 @@ def _constrained(module: nn.Module) -> Iterator[Target]:
     require_module(module)
     for record in records_in(module):
         if record.tensor_id is None:
-            raise record.lost()
+            raise record.missing_error()
     by_tensor = registry.by_tensor()
     for name, param in module.named_parameters():
         if id(param) in by_tensor:

@@ -12,7 +12,7 @@ _MANIFOLD = "_manifold"
 """After a weight's name, the name of its manifold as a submodule, if that is trained."""
 
 
-def hold(module: nn.Module, record: Constraint) -> None:
+def attach(module: nn.Module, record: Constraint) -> None:
     """Add a learnable manifold to its weight's owner, unless `module` has its parameters."""
     owner, manifold = record.module(), record.manifold
     trained = {param for param in manifold.parameters() if param.requires_grad}
@@ -23,8 +23,8 @@ def hold(module: nn.Module, record: Constraint) -> None:
             manifold.register_load_state_dict_pre_hook(_default_to_present)
 
 
-def release(owner: nn.Module | None, leaf: str) -> set[Tensor]:
-    """Undo `hold`, and return the parameters that the owner has lost."""
+def detach(owner: nn.Module | None, leaf: str) -> set[Tensor]:
+    """Undo `attach`, and return the parameters that the owner has lost."""
     held = None if owner is None else own_modules(owner).get(leaf + _MANIFOLD)
     if owner is None or not isinstance(held, geoopt.Manifold):
         return set()
@@ -32,16 +32,16 @@ def release(owner: nn.Module | None, leaf: str) -> set[Tensor]:
     return set(held.parameters())
 
 
-def hand_over(released: set[Tensor], module: nn.Module) -> None:
-    """Give released curvatures to the weights that still lie on them, in `module` if it has any."""
-    for record in list(records_in(module)) if released else ():
-        if released.intersection(record.manifold.parameters()):
-            hold(module, record)
-    lost = released and released.difference(module.parameters())
+def reattach(detached: set[Tensor], module: nn.Module) -> None:
+    """Give detached curvatures to the weights that still lie on them, in `module` if it has any."""
+    for record in list(records_in(module)) if detached else ():
+        if detached.intersection(record.manifold.parameters()):
+            attach(module, record)
+    lost = detached and detached.difference(module.parameters())
     for record in sorted(registry.records, key=lambda record: record.name) if lost else ():
         owner = record.module()
         if owner is not None and lost.intersection(record.manifold.parameters()):
-            hold(owner, record)
+            attach(owner, record)
 
 
 def _default_to_present(manifold: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

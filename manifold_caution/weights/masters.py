@@ -94,7 +94,9 @@ def rounded_rows(weight: Weight, rows: Tensor) -> Tensor:
     return view.invert(weight.manifold.rounded(view.apply(rows), weight.param.dtype))
 
 
-def publish(weights: list[Weight], values: list[Tensor], states: list[State], moved: bool) -> None:
+def write_back(
+    weights: list[Weight], values: list[Tensor], states: list[State], moved: bool
+) -> None:
     """Finish a step that has changed the `values` of like weights in place."""
     if values[0].dtype != weights[0].param.dtype:
         for state, value in zip(states, values, strict=True):

@@ -112,7 +112,7 @@ class Constraint:
     def padding_row(self) -> int | None:
         return getattr(self.module(), "padding_idx", None) if self.name == "weight" else None
 
-    def lost(self) -> RuntimeError:
+    def missing_error(self) -> RuntimeError:
         return RuntimeError(
             f"{self} is constrained to {self.manifold!r}, but is no longer a parameter of its "
             "module: was it pruned or parametrized? Call unconstrain() on it first."

@@ -49,7 +49,7 @@ class Weight:
         """Such as a curvature or a scale, whether or not they are trained."""
         self.indirect_gradient: Tensor | None = None
         """For such a parameter, the part of its gradient that `.grad` lacks."""
-        self._version_checked = -1
+        self._version_checked: int | None = None
         self._manifold_versions: dict[Tensor, int] = {}
 
     @property
@@ -79,7 +79,7 @@ class Weight:
             return False
         return self.manifold.fits((1, *(view.point(ndim) or view.shape[1:])))
 
-    def likeness(self, mask: Mask, any_shape: bool) -> Hashable:
+    def batch_key(self, mask: Mask, any_shape: bool) -> Hashable:
         """Return what weights must share in order to be stepped together."""
         param = self.param
         kind = mask, param.dtype, param.device
@@ -88,8 +88,9 @@ class Weight:
         if any_shape:
             return kind
         alone = self._geometry is None or callable(mask) or self.padding_row is not None
-        needs_verdict = self.is_flat and mask in ("vector", "householder")  # AdamP's, on the host
-        return self if alone or needs_verdict else (kind, self._geometry, self.view)
+        # With these masks, AdamP reads the result of each weight's test on the host.
+        alone = alone or (self.is_flat and mask in ("vector", "householder"))
+        return self if alone else (kind, self._geometry, self.view)
 
     def backend(self, fused: Fused) -> str | None:
         """Return the name of the kernels that might step this weight."""
@@ -111,7 +112,7 @@ class Weight:
         record = self.constraint
         if record is not None and record.tensor is not self.param and record.module() is not None:
             if record.tensor is None:
-                raise record.lost()
+                raise record.missing_error()
             # Between a forward and a backward pass, FSDP lends the module a gathered tensor.
             if not is_sharded(self.param) or is_sharded(record.tensor):
                 raise RuntimeError(
@@ -151,7 +152,7 @@ class Weight:
             cure = "Start it from manifold.random(...), or call manifold_caution.project(model)."
         x, layout = self.param.detach(), self.layout(None)
         if layout.groups:
-            # All processes must reach one verdict, or the rest would wait for one that raised.
+            # All processes must agree, or the rest would wait for one that raised.
             shard = layout.unwrap(x).to(working_dtype(x.dtype))
             off = ~(self.manifold.defect(shard) <= self.manifold.allowance(x.dtype))
             if not sum_over_shards([off.sum()], layout.groups)[0]:

@@ -63,6 +63,7 @@ def compile_for_sm_90():
         (plan.STEPPED, plan.SPHERE, 2**20, plan.UNMASKED),
     ]:
         described = Plan(geometry, length, mask, 0.1, 0.0, feed_tangent=geometry == plan.SPHERE)
+        described = described._replace(norm_rule=[plan.DRIFT, plan.RESTORE, plan.KEEP][geometry])
         _, scalars, stages = cuda.launches(2**20, Rule(kind), described)
         for constants in stages:
             types = ["*fp32"] * 6 + ["i32" if isinstance(s, int) else "fp32" for s in scalars]

@@ -15,7 +15,7 @@ def _lifted(spatial: Tensor, k: Tensor) -> Tensor:
     return torch.cat([(k + dot(spatial, spatial, 1)).sqrt(), spatial], -1)
 
 
-def _horizon(k: Tensor) -> Tensor:
+def _largest_norm(k: Tensor) -> Tensor:
     return (k / (ROUNDING * torch.finfo(k.dtype).eps)).sqrt()
 
 
@@ -48,10 +48,10 @@ class LorentzSpace(ConstantCurvatureSpace):
         return self.padded(self._boost(egrad, 1))  # a boost is a symmetric matrix
 
     def retract(self, v: Tensor) -> Tensor:
-        spatial, horizon = self.x[..., 1:], _horizon(self.k)
-        limit = torch.maximum(horizon, dot(spatial, spatial, 1).sqrt().detach())
+        spatial, largest_norm = self.x[..., 1:], _largest_norm(self.k)
+        limit = torch.maximum(largest_norm, dot(spatial, spatial, 1).sqrt().detach())
         # A step longer than the diameter would end at the limit too, if it did not overflow.
-        v = shortened(self.project(v), 2 * self.k.sqrt() * (horizon / self.k.sqrt()).asinh())
+        v = shortened(self.project(v), 2 * self.k.sqrt() * (largest_norm / self.k.sqrt()).asinh())
         square = dot(v, v, 1) / self.k
         cosh = 1 + square / 2 * over_root(square / 4, torch.sinh, 1 / 6).square()
         moved = cosh * spatial + over_root(square, torch.sinh, 1 / 6) * self._boost(v, 1)
@@ -89,7 +89,7 @@ class Lorentz(ConstantCurvature):
 
     def from_chart(self, chart: Tensor) -> Tensor:
         k = self._k(chart)
-        spatial = shortened(chart[..., 1:], k.sqrt() * (_horizon(k) / k.sqrt()).asinh())
+        spatial = shortened(chart[..., 1:], k.sqrt() * (_largest_norm(k) / k.sqrt()).asinh())
         return _lifted(spatial * over_root(dot(spatial, spatial, 1) / k, torch.sinh, 1 / 6), k)
 
     def keep_valid(self, before: list[Tensor]) -> None:

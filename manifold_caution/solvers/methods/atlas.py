@@ -92,7 +92,7 @@ class Cascade:
             self._trace = probe.next_trace(hutchinson.estimate(images) / self._unit, self._trace)
         parts = zip(steps, variables.split(geometry.read(EGRAD)), self._moments, strict=True)
         inputs = [
-            cascade.Slot(cautious, g / cascade.spread(self._unit, g), moments, options["lr"])
+            cascade.Inputs(cautious, g / cascade.spread(self._unit, g), moments, options["lr"])
             for cautious, g, moments in parts
         ]
         radius = probe.trust_radius(self._trace, options["probe_every"], options["min_radius"])

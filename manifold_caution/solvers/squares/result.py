@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..._settings import geometry
+from ..._settings import geometry_settings
 from ...problems.squares.objective import SumOfSquares
 from ..result import Result
 
@@ -57,5 +57,5 @@ class LeastSquaresResult(Result):
 
 
 def _jacobian(objective: SumOfSquares, x: Tensor) -> Any:
-    with torch.inference_mode(False), geometry(), np.errstate(all="ignore"):
+    with torch.inference_mode(False), geometry_settings(), np.errstate(all="ignore"):
         return objective.linearize(x).ambient_jacobian()

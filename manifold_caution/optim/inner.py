@@ -1,4 +1,4 @@
-"""Show the optimizer inside `Cautious` other tensors and options, for the length of its step."""
+"""Give the optimizer inside `Cautious` other tensors and options, for the length of its step."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from ..weights.views import Convolution, View, as_matrix
 from ..weights.weight import Weight
 from .steps import State
-from .trial import Trial
+from .wrapped_step import WrappedStep
 
 
 def is_torch_rule(kind: type) -> bool:
@@ -19,35 +19,37 @@ def is_torch_rule(kind: type) -> bool:
 
 
 @contextmanager
-def lent(optimizer: Optimizer, trials: list[Trial]) -> Iterator[None]:
-    """Give an optimizer the trials' tensors and tangent gradients, and no decay of its own."""
+def prepared(optimizer: Optimizer, steps: list[WrappedStep]) -> Iterator[None]:
+    """Give an optimizer the steps' tensors and tangent gradients, and no decay of its own."""
     is_known, states = is_torch_rule(type(optimizer)), optimizer.state
     needs_size = isinstance(optimizer, torch.optim.Adafactor) or not is_known
-    stand_ins: dict[int, list[Tensor]] = {}
+    replacements: dict[int, list[Tensor]] = {}
     with ExitStack() as stack:
         vars(optimizer)["_keeps_constraints"] = True
         stack.callback(vars(optimizer).pop, "_keeps_constraints")
-        grads = [(weight.param, weight.param.grad) for trial in trials for weight in trial.weights]
+        grads = [(weight.param, weight.param.grad) for step in steps for weight in step.weights]
         stack.callback(_set_gradients, grads)
-        for trial in trials:
+        for step in steps:
             # Foreach Nesterov SGD overwrites the gradient, and an unknown optimizer may.
-            fed = trial.gradients(copied=bool(trial.group.get("nesterov")) or not is_known)
-            trial.show_stand_in(needs_size)
-            for weight, tensor, grad in zip(trial.weights, trial.tensors, fed, strict=True):
+            fed = step.gradients(copied=bool(step.group.get("nesterov")) or not is_known)
+            step.move_to_origin(needs_size)
+            for weight, tensor, grad in zip(step.weights, step.tensors, fed, strict=True):
                 if isinstance(optimizer, torch.optim.SparseAdam) and not grad.is_sparse:
                     grad = grad.to_sparse(1)
                 tensor.grad = grad
                 if tensor is not weight.param:
-                    stand_ins[id(weight.param)] = [tensor]
+                    replacements[id(weight.param)] = [tensor]
                     stack.enter_context(_under_master(states, weight.param, tensor))
                 if isinstance(optimizer, torch.optim.Muon) and (view := _matrices(weight)):
-                    stand_ins[id(weight.param)] = stack.enter_context(
+                    replacements[id(weight.param)] = stack.enter_context(
                         _as_matrices(states, tensor, view)
                     )
         for group in optimizer.param_groups:
             changes: dict[str, Any] = {"weight_decay": 0.0, "maximize": False}
-            if stand_ins:
-                changes["params"] = [t for p in group["params"] for t in stand_ins.get(id(p), [p])]
+            if replacements:
+                changes["params"] = [
+                    t for p in group["params"] for t in replacements.get(id(p), [p])
+                ]
             saved = {key: group[key] for key in changes if key in group}
             stack.callback(group.update, saved)
             group.update({key: changes[key] for key in saved})
@@ -64,10 +66,8 @@ def _under_master(states: dict[Tensor, State], param: Tensor, master: Tensor) ->
     """File a parameter's state under its master copy."""
     if param in states:
         state = states[master] = states.pop(param)
-        for (
-            key,
-            value,
-        ) in state.items():  # Adagrad makes its own when it is built, in half precision
+        # Adagrad makes its state when it is built, and so in half precision.
+        for key, value in state.items():
             if isinstance(value, Tensor) and value.dtype == param.dtype:
                 state[key] = value.to(master.dtype)
     try:

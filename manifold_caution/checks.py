@@ -17,6 +17,8 @@ from .problems.point import Point
 from .problems.variables import Variables
 
 _STEPS = np.logspace(-8, 0, 49)
+_LONG_STEP = -7
+"""The place of 0.1 among them, where leaving the manifold shows clearly."""
 _WINDOW = 5
 """The slope is fitted to this many of the shortest steps whose error is clear of rounding."""
 
@@ -114,22 +116,28 @@ def check_hessian(
 def check_retraction(x: Any, manifold: Any) -> Check:
     """Check that a manifold's retraction starts at `x` with the velocity that it is given.
 
-    To check your own, pass `CautiousManifold(manifold, retraction=...)`. `x` must be on the
-    manifold, and the points that the retraction returns must be too.
+    Run it first on a manifold of your own: it fails too if `proju` gives vectors that are not
+    tangent. For a retraction alone, pass `CautiousManifold(manifold, retraction=...)`. `x` is
+    first moved to the manifold.
     """
     with torch.no_grad(), np.errstate(all="ignore"):
         variables = Variables(x, manifold, batch=False, name="x")
         blocks = variables.blocks
+        for block, part in zip(blocks, variables.split(variables.given), strict=True):
+            block.manifold.check_definition(part, block.name)
         start = variables.each(lambda b, x: b.manifold.geometry.projx(x), blocks, variables.given)
         line = _Line(Objective(lambda _: 0.0, variables, jac="2-point"), start, 0.0, 0 * start)
         steps, points, u = line.steps, line.points, line.here.each("vector", line.v)
         errors = np.array([_norm(y - start - t * u) for t, y in zip(steps, points, strict=True)])
-        for block, y in zip(blocks, variables.split(points[-7]), strict=True):
+        for block, y in zip(blocks, variables.split(points[_LONG_STEP]), strict=True):
             try:
                 block.manifold.geometry.check(y, "The retraction is wrong: its result", "")
             except ValueError as error:
                 return Check(False, np.nan, 2, str(error).strip(), steps, errors, slice(0, 0))
-        cure = "It must satisfy R(x, t·v) = x + t·v + O(t²) for a tangent v."
+        cure = (
+            "It must satisfy R(x, t·v) = x + t·v + O(t²) for a tangent v. If it does, then proju "
+            "gives vectors that are not tangent."
+        )
         return _fit_slope(
             "The retraction", steps, errors, 4 * variables.eps * _norm(start), 2, cure
         )
@@ -150,7 +158,7 @@ class _Line:
         self.v = -here.each("project", noise + gradient / 2)
         self.size = float(np.linalg.norm(here.sizes())) or 1.0
         self.steps = _STEPS * self.size
-        self.points = [here.each("retract", t * self.v) for t in self.steps]
+        self.points = [here.each("retract", t * self.v).to(x) for t in self.steps]
 
     @property
     def curvature(self) -> float:

@@ -11,7 +11,7 @@ import manifold_caution as mc
 from manifold_caution.manifolds.fixed_rank import StackedFactors
 
 F64 = torch.float64
-METHODS = ["gradient-descent", "momentum", "cg", "bb", "lbfgs", "trust-regions"]
+METHODS = ["gradient-descent", "momentum", "cg", "bb", "lbfgs", "trust-regions", "atlas"]
 
 
 class Plane(mc.Manifold):

@@ -14,6 +14,7 @@ from geoopt.utils import size2shape
 from torch import Tensor
 
 from .._arguments import as_tensor, choose, require
+from .axioms import check_axioms
 from .linalg import all_finite, dot, largest, nonzero, widened, working_dtype
 from .metric import FramedSpace, UnframedSpace
 from .space import Memory, TangentSpace
@@ -38,8 +39,8 @@ class Manifold(geoopt.Manifold):
     """A geoopt manifold that needs only `projx` and `proju`.
 
     To define a manifold, set `ndim` (the number of axes in one point; leading axes are a product
-    of copies) and write those two methods. It then has the ambient metric, and retracts to the
-    nearest point. For another metric, write `to_frame` and `from_frame` too.
+    of copies) and write those two methods. It then has the ambient metric, and a step goes
+    to `projx(x + u)`. For another metric, write `to_frame` and `from_frame` too.
     """
 
     ndim = 1
@@ -87,7 +88,7 @@ class Manifold(geoopt.Manifold):
 
     @abstractmethod
     def projx(self, x: Tensor) -> Tensor:
-        """Return the point of the manifold that is nearest to `x`."""
+        """Return a point of the manifold near `x`, and `x` itself if it is on the manifold."""
 
     @abstractmethod
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
@@ -301,6 +302,15 @@ class Manifold(geoopt.Manifold):
                 f"{name} is not on {self!r} ({self.defect_name} = {defect:.3g}). {cure}"
             )
 
+    def check_definition(self, x: Tensor, name: str) -> None:
+        """Raise an error if this is a user's class, and its methods contradict each other."""
+        if self._is_users:
+            check_axioms(self, x, name)
+
+    @property
+    def _is_users(self) -> bool:
+        return type(self).__module__.partition(".")[0] != __name__.partition(".")[0]
+
     def check_start(self, x: Tensor, name: str, retraction: str | None = None) -> None:
         """Raise an error if a solver cannot start from the point that is nearest to `x`."""
 
@@ -320,7 +330,10 @@ class Manifold(geoopt.Manifold):
 
     def _check_shape(self, shape: tuple[int, ...], name: str) -> tuple[bool, str | None]:
         if len(shape) < self.ndim:
-            return False, f"one point has {self.ndim} axes. Reshape {name} to that many or more."
+            cure = f"Reshape {name} to that many or more."
+            if self._is_users:
+                cure += " Or lower the class's ndim, which counts axes and not entries."
+            return False, f"one point has {self.ndim} axes. {cure}"
         if 0 in shape[len(shape) - self.ndim :]:
             return False, f"its points are empty. Give {name} at least one coordinate."
         return True, None

@@ -43,6 +43,7 @@ class WrappedSpace(TangentSpace):
     *("retractions", "solver_retraction", "parse_retraction", "invariance", "equivalent"),
     *("learnable", "to_chart", "from_chart", "keep_valid"),
     *("tolerance", "defect_name", "check_form", "check_start", "_check_shape"),
+    "check_definition",
 )
 class WrappedManifold(Manifold):
     """Has the points and the maps of `geometry`."""

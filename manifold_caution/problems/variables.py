@@ -93,6 +93,7 @@ class Variables:
         for block, x in zip(self.blocks, self.split(self.given), strict=True):
             manifold = block.manifold
             manifold.check_start(x, block.name)
+            manifold.check_definition(x, block.name)
             points.append(manifold.projx(x))
             manifold.check(points[-1], block.name, "Start from manifold.random(...).")
         return self.flatten(points)

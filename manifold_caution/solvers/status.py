@@ -38,7 +38,8 @@ _MESSAGES = {
     Status.STALLED: (
         "No step lowers the cost, but x could not be shown to be a minimum. If the cost is too "
         "noisy for that, compute it in float64, drop any large constant, and pass jac. Otherwise "
-        "it may have a kink here, or an inexact gradient: run check_gradient()."
+        "it may have a kink here, or an inexact gradient: run check_gradient(). On a manifold of "
+        "your own, run check_retraction() too."
     ),
     Status.WRONG_GRADIENT: (
         "The gradient does not match the cost. jac must return the Euclidean gradient of fun, or "

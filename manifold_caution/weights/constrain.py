@@ -138,6 +138,8 @@ def _nearest(target: Target) -> Tensor | None:
     if not all_finite(x):
         raise ValueError(f"{name} has NaN or infinite entries. Initialise it, then constrain it.")
     padding = padding_mask(view, row, manifold.ndim, x)
+    if row is None:  # a padding row is no point, and need not suit a user's methods
+        manifold.check_definition(x, name)
     rounding = max(8 * torch.finfo(x.dtype).eps, torch.finfo(param.dtype).eps / 2)
     if manifold.defect(x).max() <= rounding:
         check_padding(manifold, x, name, padding)

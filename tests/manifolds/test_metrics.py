@@ -98,7 +98,7 @@ def test_lorentz_and_poincare_give_one_run(make, mask):
     assert_close(in_ball(x.detach()), y.detach(), rtol=0, atol=1e-9)
 
 
-@pytest.mark.parametrize("method", [*METHODS, "atlas"])
+@pytest.mark.parametrize("method", METHODS)
 def test_solvers_take_one_path_in_both_models(method):
     start, targets = (
         on_hyperboloid(3, tensor(1, 2, 2)),

@@ -181,3 +181,55 @@ def test_a_weight_keeps_its_own_scale_in_float32(manifold):
     before = torch.linalg.svdvals(layer.weight.detach())[0]
     run(mc.AdamW(layer.parameters(), 0.02), lambda: (layer(torch.randn(12)) - 1).abs().sum(), 400)
     assert_close(torch.linalg.svdvals(layer.weight.detach())[0], before, rtol=2e-6, atol=0)
+
+
+class Fisher(mc.Manifold):
+    """The open simplex with Fisher's metric."""
+
+    def projx(self, x):
+        return x.abs() / x.abs().sum(-1, True)
+
+    def proju(self, x, u):
+        return u - x * u.sum(-1, True)
+
+    def to_frame(self, x, u):
+        return u / x.sqrt()
+
+    def from_frame(self, x, c):
+        return c * x.sqrt()
+
+
+MISTAKES = [
+    ("projx", lambda self, x: None, "projx must return a tensor"),
+    ("projx", lambda self, x: x.softmax(-1), "projx moves its own result"),
+    ("projx", lambda self, x: x / x.sum() * len(x), "projx mixes the points"),
+    ("proju", lambda self, x, u: u - u.sum(-1, True), "proju is not a projection"),
+    ("proju", lambda self, x, u: u - x * u.sum() / len(x), "proju mixes the points"),
+    ("to_frame", lambda self, x, u: u[..., 1:], "to_frame must return a tensor of shape"),
+    ("from_frame", lambda self, x, c: c * x, "from_frame is not the inverse"),
+    ("retr", lambda self, x, u: x * (u / x).exp(), "retr leaves the manifold"),
+    ("__init__", lambda self: None, r"must call super\(\).__init__"),
+]
+
+
+@pytest.mark.parametrize(("method", "mistake", "complaint"), MISTAKES)
+def test_a_mistake_in_a_method_is_named_before_anything_moves(method, mistake, complaint):
+    manifold, layer = type("Mine", (Fisher,), {method: mistake})(), torch.nn.Linear(4, 3)
+    x0 = torch.tensor([[1.0, 2, 3, 4], [4, 1, 2, 3], [7, 1, 1, 1]]) / 10
+    layer.weight.data = x0.clone()
+    with pytest.raises(TypeError, match=complaint):
+        mc.minimize(lambda x: -x.log().sum(), x0, manifold)
+    with pytest.raises(TypeError, match=complaint):
+        mc.constrain(layer, "weight", manifold)
+    assert torch.equal(layer.weight, x0)
+    assert not mc.constraints(layer)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+@pytest.mark.parametrize("smallest", [1, 1e-6])
+def test_a_manifold_with_a_constraint_and_a_metric(dtype, smallest):
+    counts = torch.tensor([[1.0, 2, 3, 4], [5, 1, 1, 1]], dtype=dtype)
+    x0 = torch.tensor([smallest, 1, 1, 1], dtype=dtype).expand(2, 4)
+    r = mc.minimize(lambda x: -(counts * x.log()).sum(), x0, Fisher())
+    assert r.success
+    assert torch.allclose(r.x, counts / counts.sum(-1, True), atol=1e-4)

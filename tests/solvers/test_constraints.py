@@ -473,3 +473,43 @@ def test_a_batch_with_a_linear_constraint_and_limits_of_its_own():
 def test_errors_name_the_cause(settings, message):
     with pytest.raises(ValueError, match=message):
         mc.minimize(lambda x: x @ x, np.ones(3), FLAT, **settings)
+
+
+def boxed_sphere(seed, dtype, **settings):
+    """Solve a quadratic on a sphere in a box, and return the result with its KKT residual."""
+    rng = np.random.default_rng(seed)
+    a, b, e = rng.normal(size=(7, 7)), rng.normal(size=7), rng.normal(size=7)
+    a_, b_, e_ = (torch.tensor(v, dtype=dtype) for v in (a + a.T, b, e))
+    rules = [
+        {"type": "eq", "fun": lambda x: x @ e_ - 0.2},
+        {"type": "ineq", "fun": lambda x: 0.1 - x[..., :2].square().sum(-1)},
+    ]
+    x0 = torch.ones((1, 7) if settings.get("batch") else 7, dtype=dtype)
+    r = mc.minimize(
+        lambda x: ((x @ a_ + b_) * x).sum(-1),
+        x0,
+        mc.Sphere(),
+        constraints=rules,
+        bounds=Bounds(-0.3, 0.5),
+        **settings,
+    )
+    x, level, disc, box = (v.double().numpy().ravel() for v in (r.x, *r.multipliers))
+    residual = 2 * (a + a.T) @ x + b - level * e + 2 * disc * x * (np.arange(7) < 2) - box
+    return r, abs(residual - x * (x @ residual)).max()
+
+
+@pytest.mark.parametrize("settings", [{"method": "lbfgs"}, {"batch": True}])
+@pytest.mark.parametrize("seed", [0, 4])
+def test_a_violation_too_small_to_mend_does_not_spoil_the_multipliers(seed, settings):
+    r, residual = boxed_sphere(seed, torch.float32, **settings)
+    assert r.success
+    assert residual < 1e-2
+
+
+@pytest.mark.parametrize("settings", [{"method": "lbfgs"}, {"batch": True}])
+@pytest.mark.parametrize("seed", [1, 5])
+def test_a_cost_that_leads_to_a_local_minimum_of_the_violation(seed, settings):
+    r, residual = boxed_sphere(seed, F64, **settings)
+    assert r.success
+    assert r.violation < 1e-8
+    assert residual < 1e-5

@@ -12,7 +12,7 @@ import manifold_caution as mc
 from benchmarks import success
 from tests.zoo import F64, METHODS, tensor
 
-EVERY = [None, *METHODS, "atlas"]
+EVERY = [None, *METHODS]
 
 
 def honest(r, right, method):
@@ -204,4 +204,4 @@ def test_differencing_a_large_problem_is_refused_and_stops_in_time_if_asked_for(
 @pytest.mark.parametrize("index", range(0, 2070, 61))
 def test_a_slice_of_the_sweep(index):
     assert success.run(index).solved
-    assert not success.run(index, (*METHODS, "atlas")[index % 7], maxiter=60).false_success
+    assert not success.run(index, METHODS[index % 7], maxiter=60).false_success

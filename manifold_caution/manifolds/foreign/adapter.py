@@ -62,6 +62,8 @@ _GEOMETRY = ("projx", "proju", "inner", "egrad2rgrad", "retr", "expmap")
 
 def adapt(manifold: geoopt.Manifold) -> Adapted:
     """Return the geometry for `manifold`, and the retraction that it asks for, if any."""
+    if isinstance(manifold, geoopt.Manifold) and "training" not in vars(manifold):
+        raise TypeError(f"{type(manifold).__name__}.__init__ must call super().__init__() first.")
     if isinstance(manifold, Manifold):
         return manifold, None
     if not isinstance(manifold, geoopt.Manifold):

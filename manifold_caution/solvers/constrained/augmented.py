@@ -10,15 +10,15 @@ from ...manifolds.linalg import seeded_normal
 from ...problems.constraints import PERTURBATION_UNITS, ConstraintSet
 from ...problems.objective import Objective, PerProblem
 from ...problems.point import Point, on_host
-from ..iteration import DISTANCE
+from ..iteration import DISTANCE, ROUNDING_UNITS
 from ..loop import Outcome
 from ..run import Run
 from ..status import Status
 from .lagrangian import Lagrangian
 from .schedule import Round, Schedule
 
-ROUNDS = 60
-"""Enough for 12 rises of the penalty, and for an error that falls 4 times a round to vanish."""
+ROUNDS = 120
+"""Twice enough for 12 rises of the penalty, and an error that falls 4 times a round to vanish."""
 SLOPE_SAMPLES = 6
 """Random steps that estimate a gradient's norm: within a factor of 2, 19 times in 20."""
 
@@ -84,11 +84,8 @@ def solve_augmented(
 ) -> tuple[Outcome, Tensor]:
     """Minimize the Lagrangian, update its multipliers, and repeat until they settle."""
     cost, gradient = objective.value_and_gradient(x)
-    batch_shape, lagrangian, scaling = (
-        rows.variables.batch_shape,
-        Lagrangian(objective, rows, x),
-        Scaling(rows, x),
-    )
+    batch_shape, start = rows.variables.batch_shape, x
+    lagrangian, scaling = Lagrangian(objective, rows, x), Scaling(rows, x)
     grad_norm: PerProblem = scaling.point.gradient_norm(gradient)
     run.start(cost, grad_norm)
     nearby = Point(rows.variables, scaling.random_step(scaling.point_size / 4, SLOPE_SAMPLES))
@@ -110,6 +107,10 @@ def solve_augmented(
         if run.halted is not None or not going.any():
             break
         run.last = Outcome(x, cost, grad_norm, each("status"))
+        if (restarts := each("restarts")).any():
+            x = pick(restarts, start, x)
+            cost, scaling = lagrangian.user_cost(x), Scaling(rows, x, scaling.greatest_sizes)
+            lagrangian.multipliers = lagrangian.multipliers * scaling.column(~restarts)
         weights = scaling.column(each("penalty")) / scaling.units / scaling.units
         lagrangian.weights = pick(going, weights, lagrangian.weights)
         y, norms, statuses, in_full = x, grad_norm, each("status"), each("solves_in_full")
@@ -121,9 +122,11 @@ def solve_augmented(
         after = Scaling(rows, y, scaling.greatest_sizes)
         terms = lagrangian.terms(after.values)
         error, step_length = after.distance(terms.errors), on_host((y - x).norm(dim=-1))
-        # A round does not take a negligible step, so a higher penalty would only spoil λ.
-        is_still = in_full & (step_length == 0)
-        error = np.where(is_still & (error <= DISTANCE * after.length_scale), 0, error)
+        # A round does not take a negligible step, so it cannot mend a negligible error. Its new
+        # multipliers would be off by the penalty times that error, and the last ones are right.
+        negligible = max(DISTANCE, ROUNDING_UNITS * lagrangian.eps) * after.length_scale
+        is_settled = in_full & (step_length == 0) & (error <= negligible)
+        error = np.where(is_settled, 0, error)
         # In the old units, since a row that has run away has grown steeper too.
         violation = scaling.distance(rows.violations(after.values))
         columns = going, statuses, violation, error, scaling.distance(terms.errors), step_length
@@ -133,7 +136,7 @@ def solve_augmented(
             for schedule, goes, status, *lengths in rounds
         ]
         kept = np.reshape(accepted, batch_shape)[()]
-        if kept.any():
+        if (kept := kept & ~is_settled).any():
             x, grad_norm = pick(kept, y, x), np.where(kept, norms, grad_norm)
             lagrangian.multipliers = pick(kept, terms.multipliers, lagrangian.multipliers)
             scaling = after if torch.equal(x, y) else Scaling(rows, x, scaling.greatest_sizes)

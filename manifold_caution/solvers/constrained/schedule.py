@@ -2,6 +2,10 @@
 
 The rules are those of Birgin and Martínez (Practical Augmented Lagrangian Methods, 2014, algorithm
 4.1). A round that runs away from the constraints is thrown away.
+
+While the penalty is low, the cost can lead the point to a local minimum of the violation, which no
+later penalty escapes. So before the problem is called infeasible, it starts once more, with a first
+round in which the constraints come first.
 """
 
 import math
@@ -20,6 +24,9 @@ FORCING = 1e-2
 """An early round may leave this share of the last error, as an inexact Newton method does."""
 STAGNATION = 0.9
 """A short round that leaves more of the error than this may be on a saddle of the violation."""
+RESTART_PENALTY = 1e3
+"""The factor on the penalty in the first round of a restart. The cost then pulls the point beyond a
+constraint by 1e-4 of its size, which single precision still resolves."""
 
 
 class Round(NamedTuple):
@@ -59,8 +66,10 @@ class Schedule:
         self.status = Status.RUNNING
         self.solves_in_full = False
         """Whether the next round is solved in full, with the final checks."""
-        self._violation, self._error = violation, math.inf
-        self._has_stalled = False
+        self.restarts = False
+        """Whether the next round begins at the start again, with no multipliers."""
+        self._first_violation, self._violation, self._error = violation, violation, math.inf
+        self._has_stalled = self._has_restarted = False
 
     @property
     def goal(self) -> float:
@@ -69,6 +78,7 @@ class Schedule:
 
     def accepts(self, ended: Round) -> bool:
         """Take in a round, and return whether to keep its point and its multipliers."""
+        was_restart, self.restarts = self.restarts, False
         ran_away = not ended.violation <= max(BLOW_UP * self._violation, self.point_size)
         if ended.status == Status.DIVERGED or (ran_away and self._goes_on(ended)):
             if ended.status == Status.DIVERGED and ended.is_feasible:
@@ -85,7 +95,13 @@ class Schedule:
             if ended.status == Status.CONVERGED or self._has_stalled:
                 self.status = ended.status
             self._has_stalled = True
+        elif was_restart:
+            # The multipliers now hold the point, and a high penalty would only slow the rounds.
+            self.penalty = GROWTH * self._first_penalty
         elif not ended.is_feasible and ended.comparable_error > CONTRACTION * self._error:
+            if self.penalty >= MAX_PENALTY_RATIO * self._first_penalty and not self._has_restarted:
+                self._restart()
+                return False
             self._raise_penalty(Status.INFEASIBLE)
         is_close = ended.error <= self.eps**0.5 * self.point_size
         is_stuck = (
@@ -94,6 +110,11 @@ class Schedule:
         self.solves_in_full = is_close or is_stuck
         self._violation, self._error = ended.violation, ended.error
         return True
+
+    def _restart(self) -> None:
+        self.restarts = self._has_restarted = True
+        self.penalty, self.solves_in_full = RESTART_PENALTY * self._first_penalty, False
+        self._violation, self._error = self._first_violation, math.inf
 
     def _goes_on(self, ended: Round) -> bool:
         return ended.status in (Status.CONVERGED, Status.STALLED)

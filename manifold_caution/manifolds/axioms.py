@@ -1,0 +1,75 @@
+"""Catch the mistakes in a user's manifold that would otherwise give a wrong answer in silence.
+
+Only identities that hold exactly are tested here, so that no right manifold is refused. Those that
+hold to first order are left to `check_retraction`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .linalg import all_finite, largest, nonzero, seeded_normal
+
+SLACK = 1e-2
+"""The relative error that counts as a mistake. It is far above rounding, and below any slip."""
+STEP = 0.1
+"""The share of a point's size by which it is moved. Curvature then shows as 5e-3, which is well
+above a manifold's `tolerance`."""
+
+
+def check_axioms(manifold: Any, x: Tensor, name: str) -> None:
+    """Raise an error that names the method at fault, if one fails near the finite `x`."""
+
+    def call(method: str, *arguments: Tensor) -> Tensor:
+        result = getattr(manifold, method)(*(a.clone() for a in arguments))
+        if not isinstance(result, Tensor) or result.shape != x.shape:
+            got = f"the shape {tuple(result.shape)}" if isinstance(result, Tensor) else repr(result)
+            raise fault(method, f"must return a tensor of shape {tuple(x.shape)}, not {got}.")
+        return result.to(x.dtype)
+
+    def fault(method: str, complaint: str) -> TypeError:
+        return TypeError(f"{manifold.name}.{method} {complaint}")
+
+    point, noise = call("projx", x), seeded_normal(x, seed=0)
+    if not all_finite(point):
+        raise ValueError(
+            f"{manifold.name}.projx gives NaN or infinite entries at {name}. Start elsewhere."
+        )
+    if _differ(call("projx", point), point):
+        raise fault(
+            "projx", "moves its own result. It must leave a point of the manifold as it is."
+        )
+    tangent = call("proju", point, noise)
+    if _differ(call("proju", point, tangent), tangent):
+        raise fault("proju", "is not a projection: applied twice, it gives another vector.")
+    if _differ(call("from_frame", point, call("to_frame", point, tangent)), tangent):
+        raise fault("from_frame", "is not the inverse of to_frame.")
+
+    if (copies := x.shape[: x.ndim - manifold.ndim]).numel() > 1:
+        first = torch.zeros(copies.numel(), dtype=torch.bool, device=x.device)
+        first[0] = True
+        first = first.view(*copies, *[1] * manifold.ndim)
+        moved = point + first * noise * (STEP * largest(point, manifold.ndim))
+        changes = {
+            "projx": (call("projx", moved), call("projx", point)),
+            "proju": (call("proju", point, noise * (1 + first)), tangent),
+        }
+        for method, (after, before) in changes.items():
+            if _differ(after * ~first, before * ~first, torch.finfo(x.dtype).eps ** 0.5):
+                raise fault(
+                    method,
+                    f"mixes the points of {name}, which has ndim={manifold.ndim} axes in each. Sum "
+                    "over those last axes alone, or set ndim to take in more.",
+                )
+
+    step = call("proju", point, noise * point.abs())
+    step = step * (STEP * largest(point, manifold.ndim) / nonzero(largest(step, manifold.ndim)))
+    # A step over the edge of an open set is off on one side. A missing projection is off on both.
+    ahead, behind = (manifold.defect(call("retr", point, v)) for v in (step, -step))
+    if (torch.minimum(ahead, behind) > manifold.allowance(x.dtype)).any():
+        raise fault("retr", "leaves the manifold: projx moves its result. End it with projx.")
+
+
+def _differ(a: Tensor, b: Tensor, slack: float = SLACK) -> bool:
+    return bool((a - b).abs().max() > slack * b.abs().max())

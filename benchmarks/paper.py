@@ -54,6 +54,8 @@ def tune(loss: Callable[[float], float], grid: tuple[float, ...]) -> float:
     """Return the rate with the least loss, on a grid widened until that rate is not at an end."""
     losses = {lr: loss(lr) for lr in grid}
     while (best := min(losses, key=losses.get)) in (min(losses), max(losses)):
+        if math.isinf(losses[best]):
+            raise RuntimeError(f"Training diverged at every rate of {grid}.")
         beyond = best / 2 if best == min(losses) else best * 2
         losses[beyond] = loss(beyond)
     return best

@@ -1,5 +1,6 @@
 """Tables of the runs of `benchmarks.paper`, beside the paper's own figures."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -65,13 +66,21 @@ class Results:
             mean_and_error(self.tuned(setting, "test accuracy"), ".2f"),
         ]
 
-    def contrast(self, first: Setting, second: Setting) -> list[str]:
-        """Compare two tuned settings seed by seed, by a two-sided t-test at 5%."""
-        difference = self.tuned(first) - self.tuned(second)
-        clear = scipy.stats.ttest_1samp(difference, 0).pvalue < 0.05
-        verdict = ("lower" if difference.mean() < 0 else "higher") if clear else "within noise"
-        names = (", ".join(filter(None, setting[1:])) for setting in (first, second))
-        return [first[0], *names, mean_and_error(difference, "+.4f"), verdict]
+    def contrasts(self, pairs: list[tuple[Setting, Setting]]) -> Iterator[list[str]]:
+        """Compare tuned settings seed by seed, by two-sided t-tests with Holm's correction."""
+        differences = [self.tuned(first) - self.tuned(second) for first, second in pairs]
+        if not np.isfinite(differences).all():
+            raise RuntimeError("A run at a tuned rate diverged, so its loss cannot be compared.")
+        raw = scipy.stats.ttest_1samp(differences, 0, axis=1).pvalue
+        order, adjusted = np.argsort(raw), np.empty_like(raw)
+        adjusted[order] = np.maximum.accumulate(raw[order] * np.arange(len(raw), 0, -1))
+        for pair, difference, p, corrected in zip(pairs, differences, raw, adjusted, strict=True):
+            side = "lower" if difference.mean() < 0 else "higher"
+            verdict = (
+                side if corrected < 0.05 else f"perhaps {side}" if p < 0.05 else "within noise"
+            )
+            names = (", ".join(filter(None, setting[1:])) for setting in pair)
+            yield [pair[0][0], *names, mean_and_error(difference, "+.4f"), verdict]
 
 
 def report(rows: list[dict[str, Any]], rates: dict[Setting, float], picture: Path) -> None:
@@ -125,7 +134,7 @@ def report(rows: list[dict[str, Any]], rates: dict[Setting, float], picture: Pat
     pairs += [(setting, (*setting[:2], "")) for setting in others[1:3]] + [(others[4], others[3])]
     table(
         ["task", "this", "against", "difference in test loss", "verdict"],
-        (results.contrast(*pair) for pair in pairs),
+        results.contrasts(pairs),
     )
     draw_norms(results, picture)
 

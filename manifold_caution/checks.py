@@ -118,7 +118,7 @@ def check_retraction(x: Any, manifold: Any) -> Check:
 
     Run it first on a manifold of your own: it fails too if `proju` gives vectors that are not
     tangent. For a retraction alone, pass `CautiousManifold(manifold, retraction=...)`. `x` is
-    first moved to the manifold.
+    first moved to the manifold. Use float64, at an ordinary point away from any edge.
     """
     with torch.no_grad(), np.errstate(all="ignore"):
         variables = Variables(x, manifold, batch=False, name="x")

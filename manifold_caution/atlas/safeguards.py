@@ -18,7 +18,7 @@ def next_backoff(backoff: Tensor, accepted: Tensor) -> Tensor:
     """Shrink the step after a rollback, or the same step would be tried again, and then recover.
 
     Recovery is the slower, or a rate that is too high would be rolled back every other step. The
-    floor keeps it within 150 steps.
+    floor keeps it to about 150 steps.
     """
     return torch.where(accepted, backoff * 1.2, backoff * 0.5).clamp(1e-12, 1)
 

@@ -69,23 +69,23 @@ def stage_kernel(
     inverse = 1 / tl.where(radial, (root + eps) * (root + eps), 1.0)
     g_radial, u_radial = tl.where(radial, xg * inverse, 0.0), tl.where(radial, xu * inverse, 0.0)
 
-    # The new point is x + shrink·x + gain_u·M ⊙ u⊥.
-    shrink, gain_u = -decay, -step_size
+    # The new point is x + shrink·x + move·M ⊙ u⊥.
+    shrink, move = -decay, -step_size
     if STAGE == APPLY:
         xm = tl.where(by_rows, tl.load(sums + XM), tl.load(totals_ptr + XM))
         mm = tl.where(by_rows, tl.load(sums + MM), tl.load(totals_ptr + MM))
         if MASK != UNMASKED:
             kept, voters = tl.load(totals_ptr + KEPT), tl.load(totals_ptr + VOTERS)
-            gain_u *= tl.minimum(tl.maximum(voters, 1.0) / tl.maximum(kept, 1.0), MAX_ALPHA)
-            shrink -= tl.where(radial, gain_u * xm * inverse, 0.0)  # the projection after the mask
+            move *= tl.minimum(tl.maximum(voters, 1.0) / tl.maximum(kept, 1.0), MAX_ALPHA)
+            shrink -= tl.where(radial, move * xm * inverse, 0.0)  # the projection after the mask
         if NORM_RULE != DRIFT:
-            square = (1 + shrink) * ((1 + shrink) * xx + 2 * gain_u * xm) + gain_u * gain_u * mm
+            square = (1 + shrink) * ((1 + shrink) * xx + 2 * move * xm) + move * move * mm
             restores = spherical & (square != 0)
             square = tl.where(restores, square, 1.0)
             # Written so that a square that overflows gives NaN, and not zero.
             factor = (radius if NORM_RULE == RESTORE else root) * tl.sqrt_rn(square) / square
             shrink = tl.where(restores, (1 + shrink) * factor - 1, shrink)
-            gain_u = tl.where(restores, gain_u * factor, gain_u)
+            move = tl.where(restores, move * factor, move)
 
     a = tl.zeros((BLOCK,), tl.float32)
     b = tl.zeros((BLOCK,), tl.float32)
@@ -131,7 +131,7 @@ def stage_kernel(
             else:
                 tl.store(
                     (first_ptr if KIND == STEPPED else x_ptr) + at,
-                    x + (shrink * x + gain_u * masked),
+                    x + (shrink * x + move * masked),
                     inside,
                 )
 

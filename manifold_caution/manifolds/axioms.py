@@ -1,7 +1,7 @@
 """Catch the mistakes in a user's manifold that would otherwise give a wrong answer in silence.
 
-Only identities that hold exactly are tested here, so that no right manifold is refused. Those that
-hold to first order are left to `check_retraction`.
+Only identities that hold exactly are tested here, with wide margins. Those that hold to first order
+are left to `check_retraction`.
 """
 
 from typing import Any
@@ -12,7 +12,8 @@ from torch import Tensor
 from .linalg import all_finite, largest, nonzero, seeded_normal
 
 SLACK = 1e-2
-"""The relative error that counts as a mistake. It is far above rounding, and below any slip."""
+"""The relative error that counts as a mistake. It is far above rounding, and far below the error
+of a wrong formula."""
 STEP = 0.1
 """The share of a point's size by which it is moved. Curvature then shows as 5e-3, which is well
 above a manifold's `tolerance`."""
@@ -36,7 +37,9 @@ def check_axioms(manifold: Any, x: Tensor, name: str) -> None:
         raise ValueError(
             f"{manifold.name}.projx gives NaN or infinite entries at {name}. Start elsewhere."
         )
-    if _differ(call("projx", point), point):
+    if _differ(
+        call("projx", point), point, scale=point.abs() + x.abs() * torch.finfo(x.dtype).eps ** 0.5
+    ):
         raise fault(
             "projx", "moves its own result. It must leave a point of the manifold as it is."
         )
@@ -55,21 +58,26 @@ def check_axioms(manifold: Any, x: Tensor, name: str) -> None:
             "projx": (call("projx", moved), call("projx", point)),
             "proju": (call("proju", point, noise * (1 + first)), tangent),
         }
+        # An iteration that stops for all points at once couples them, within its tolerance.
+        slack = max(torch.finfo(x.dtype).eps ** 0.5, 10 * manifold.allowance(x.dtype))
         for method, (after, before) in changes.items():
-            if _differ(after * ~first, before * ~first, torch.finfo(x.dtype).eps ** 0.5):
+            if _differ(after * ~first, before * ~first, slack):
                 raise fault(
                     method,
                     f"mixes the points of {name}, which has ndim={manifold.ndim} axes in each. Sum "
                     "over those last axes alone, or set ndim to take in more.",
                 )
 
-    step = call("proju", point, noise * point.abs())
-    step = step * (STEP * largest(point, manifold.ndim) / nonzero(largest(step, manifold.ndim)))
-    # A step over the edge of an open set is off on one side. A missing projection is off on both.
-    ahead, behind = (manifold.defect(call("retr", point, v)) for v in (step, -step))
-    if (torch.minimum(ahead, behind) > manifold.allowance(x.dtype)).any():
+    step = tangent * (
+        STEP * largest(point, manifold.ndim) / nonzero(largest(tangent, manifold.ndim))
+    )
+    # A missing projection shows on both sides, and grows with the square of the step. A step over
+    # the edge of an open set does neither.
+    ahead, behind, half = (manifold.defect(call("retr", point, t * step)) for t in (1, -1, 0.5))
+    is_second_order = ((ahead - behind).abs() < ahead / 2) & ((ahead - 4 * half).abs() < ahead / 4)
+    if (is_second_order & (ahead > manifold.allowance(x.dtype))).any():
         raise fault("retr", "leaves the manifold: projx moves its result. End it with projx.")
 
 
-def _differ(a: Tensor, b: Tensor, slack: float = SLACK) -> bool:
-    return bool((a - b).abs().max() > slack * b.abs().max())
+def _differ(a: Tensor, b: Tensor, slack: float = SLACK, scale: Tensor | None = None) -> bool:
+    return bool((a - b).abs().max() > slack * (b if scale is None else scale).abs().max())

@@ -72,7 +72,7 @@ class FramedSpace(MetricSpace):
     def pullback(self, egrad: Tensor) -> Tensor:
         return adjoint(self.vector, egrad)
 
-    def project(self, u: Tensor) -> Tensor:
+    def _given_projection(self, u: Tensor) -> Tensor:
         return self.coordinates(self.vector(u))
 
     def carried_gradient(self, there: TangentSpace, egrad: Tensor) -> Tensor:
@@ -87,6 +87,9 @@ class UnframedSpace(MetricSpace):
     only on average. Treating them one by one would then depend on the axes, and could stall. So
     each point has one second moment and one vote.
     """
+
+    def project(self, u: Tensor) -> Tensor:
+        return self._given_projection(u)  # these coordinates do not say what is orthogonal
 
     @cached_property
     def _scale(self) -> Tensor:

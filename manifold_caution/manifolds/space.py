@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .householder import HouseholderFrame
 from .linalg import adjoint, dot, largest, nonzero
+from .oblique import is_orthogonal, project_orthogonally
 
 Memory = MutableMapping[str, Tensor]
 """Warm starts that one point leaves for the next."""
@@ -37,6 +38,8 @@ class TangentSpace:
     """Whether entering that frame does all that `project` does, which can then be skipped."""
     has_length_scale = False
     """Whether `magnitudes` are a true scale. In flat space a point may pass through zero."""
+    keeps_oblique = False
+    """Whether `project` is the user's `proju` as it stands, even if that is not orthogonal."""
 
     def __init__(
         self, manifold: Any, x: Tensor, retraction: str | None = None, memory: Memory | None = None
@@ -75,10 +78,29 @@ class TangentSpace:
 
     def project(self, u: Tensor) -> Tensor:
         """Return u⊥ for an update. A step subtracts it, which matters on a tangent cone."""
+        if self._is_oblique:
+            return project_orthogonally(self._given_projection, u, self.ndim)
+        return self._given_projection(u)
+
+    def _given_projection(self, u: Tensor) -> Tensor:
+        """Apply the manifold's `proju`, in coordinates."""
         return self.manifold.proju(self.x, u)
 
+    @cached_property
+    def _is_oblique(self) -> bool:
+        return not (self.keeps_oblique or is_orthogonal(self._given_projection, self.x, self.ndim))
+
+    def keep_oblique(self) -> None:
+        """Use `proju` as it stands, which is exact where the orthogonal projection is iterated.
+
+        A solver does, since it searches for the length of each step, and needs every digit.
+        """
+        self.keeps_oblique = True
+
     def restrict(self, c: Tensor) -> Tensor:
-        """Apply the adjoint of `project`: drop the part of a gradient that no tangent sees."""
+        """Apply the adjoint of `project`: drop what is orthogonal to every tangent vector."""
+        if type(self).project is TangentSpace.project and self._is_oblique:
+            return self.project(c)
         return adjoint(self.project, c)
 
     def covector(self, egrad: Tensor) -> Tensor:
@@ -149,7 +171,10 @@ class TangentSpace:
 
     def nearby(self, y: Tensor) -> "TangentSpace":
         """Return the tangent space at another point, without disturbing the warm starts."""
-        return self.manifold.at(y, self.retraction, dict(self.memory))
+        space = self.manifold.at(y, self.retraction, dict(self.memory))
+        if self.keeps_oblique:
+            space.keep_oblique()
+        return space
 
     # Second order.
 
@@ -223,6 +248,7 @@ class EmbeddedSpace(TangentSpace):
     """A space with the ambient metric, whose projection is known to be orthogonal."""
 
     has_length_scale = True
+    _is_oblique = False
 
     def restrict(self, c: Tensor) -> Tensor:
         return self.project(c)

@@ -92,10 +92,10 @@ class Stencil:
         centre: Any,
         v: Tensor,
         forward: bool,
-        reach: float = 1,
+        step_scale: float = 1,
     ) -> Any:
         """Return the first and the second difference along `v`, with the `base` still in them."""
-        v = (v + self.inward) * reach
+        v = (v + self.inward) * step_scale
         near = value(self.neighbour(v)) - centre
         if forward:
             return np.array([near, 0 * near])

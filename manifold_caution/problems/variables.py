@@ -37,6 +37,9 @@ class Block:
 class Variables:
     """Maps between what the user's functions see and the real vectors that solvers work on."""
 
+    keeps_oblique = True
+    """Whether their tangent spaces `keep_oblique`."""
+
     def __init__(self, x0: Any, manifold: Any, batch: bool, name: str = "x0") -> None:
         self._template = _spread(manifold, x0)
         given = list(_leaves(self._template, x0, name))
@@ -101,7 +104,10 @@ class Variables:
     def spaces(self, x: Tensor) -> list[TangentSpace]:
         """Return each variable's tangent space."""
         pairs = zip(self.blocks, self.split(x), strict=True)
-        return [b.manifold.at(part, b.manifold.solver_retraction, b.memory) for b, part in pairs]
+        spaces = [b.manifold.at(part, b.manifold.solver_retraction, b.memory) for b, part in pairs]
+        for space in spaces if self.keeps_oblique else ():
+            space.keep_oblique()
+        return spaces
 
     def split(self, flat: Tensor) -> list[Tensor]:
         """Return each variable's part of a flat vector, in its shape."""

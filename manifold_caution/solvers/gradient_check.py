@@ -30,9 +30,9 @@ DOUBLINGS = 3
 """A mismatch must grow with the step this many times in a row, which noise seldom does."""
 
 
-def begin_check(s: State, w: Vectors, then: int) -> None:
+def begin_check(s: State, w: Vectors, return_stage: int) -> None:
     randomize(w, D, 1)
-    s.then, s.attempts, s.samples = then, 0, 0
+    s.return_stage, s.attempts, s.samples = return_stage, 0, 0
     ask(s, PROJECTION, CHECK_DIRECTION)
 
 
@@ -74,7 +74,7 @@ def assess_check(s: State, w: Vectors) -> None:
     # orders of a right gradient grow faster.
     excess = _excess(s, w) if s.trial_cost != s.cost else 0.0
     if excess == 0 or (s.samples > 0 and not 1.5 < excess / s.check_excess < 8):
-        s.stage = s.then
+        s.stage = s.return_stage
     elif s.samples == DOUBLINGS:
         finish(s, WRONG_GRADIENT)
     else:

@@ -72,4 +72,5 @@ def hessian(
     """
     with torch.inference_mode(False), geometry_settings(), np.errstate(all="ignore"):
         variables = Variables(x, manifold, batch=False, name="x")
+        variables.keeps_oblique = False  # which would change the eigenvalues
         return Hessian(Objective(fun, variables, args, jac, hessp, riemannian), variables.start())

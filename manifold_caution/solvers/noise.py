@@ -15,10 +15,10 @@ PERTURBATION_UNITS = 4
 """Each entry of x is changed by up to this many times ε, so that most round to another number."""
 
 
-def begin_noise(s: State, w: Vectors, then: int) -> None:
+def begin_noise(s: State, w: Vectors, return_stage: int) -> None:
     """Measure `slope_noise` too: that of the slope along P."""
     s.cost_noise, s.gradient_noise, s.slope_noise, s.resolution = 0.0, 0.0, 0.0, 0.0
-    s.samples, s.then = 0, then
+    s.samples, s.return_stage = 0, return_stage
     _perturb(s, w)
 
 
@@ -43,4 +43,4 @@ def add_sample(s: State, w: Vectors) -> None:
     # that is left when the projection subtracts the gradient's normal part.
     s.gradient_noise = max(s.gradient_noise, s.gradient_error, s.eps * s.egrad_norm)
     s.slope_noise = max(s.slope_noise, s.gradient_error * np.sqrt(dot(w, P, P) / s.dimension))
-    s.stage = s.then
+    s.stage = s.return_stage

@@ -60,7 +60,7 @@ def begin_search_for_saddle(s: State, w: Vectors) -> None:
     noise = max(s.gradient_noise, s.eps * s.egrad_norm)
     s.shift = (3 * noise / WIDEST + 2 * s.grad_norm) / s.length_scale
     if not s.has_full_memory and s.saddle_steps_left and not s.has_model:
-        # k steps of Lanczos resolve about ‖H‖ / k². Below that, zero eigenvalues only upset them.
+        # k steps of Lanczos resolve about ‖H‖ / k². Below that, zero may look negative.
         s.shift = max(s.shift, s.greatest_curvature / (2.0 * s.saddle_steps_left) ** 2)
     _draw(s, w)
 
@@ -101,7 +101,11 @@ def escape(s: State, w: Vectors) -> None:
     """Take the step along negative curvature if the cost falls, or else reverse or shorten it."""
     decrease, noise, first_order = s.cost - s.trial_cost, rounding_of_cost(s), abs(dot(w, G, S))
     if abs(decrease) <= noise and not (s.monotone and decrease < 0):
-        decrease, noise = -dot(w, G_TRIAL, S) / 2, 2 * rounding_of_gradient(s) * s.trial_step_length
+        # The slope must stand in for the cost. Over the step, the tangent space turns by about
+        # length / size, and that share of the gradient shows as a slope that is not real.
+        length = s.trial_step_length
+        turning = s.trial_grad_norm * length / s.point_size
+        decrease, noise = -dot(w, G_TRIAL, S) / 2, (2 * rounding_of_gradient(s) + turning) * length
     shortest = max(np.sqrt(s.eps) * s.length_scale, s.eps * s.point_size)
     if decrease > noise + 2 * first_order and s.trial_step_length > 0:
         if s.nit >= s.maxiter:

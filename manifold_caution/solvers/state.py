@@ -1,4 +1,4 @@
-"""One problem's state, and the words in which its decisions ask for work.
+"""One problem's state, and the requests and stages of reverse communication.
 
 A solver here does not call the cost. Its decisions are plain scalar code over a `State`, which run
 until they need something: the cost at a trial point, say, or a projection. They then note the
@@ -121,7 +121,7 @@ _SETTINGS = {
 _CONTROL = {
     "request": int,
     "stage": int,
-    "then": int,  # the stage after the subroutine that is running
+    "return_stage": int,  # the stage after the subroutine that is running
     "polishing": bool,  # whether the step is the Newton step of a test that has passed
     "status": int,
     "nit": int,

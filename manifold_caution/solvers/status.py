@@ -55,7 +55,7 @@ _MESSAGES = {
     ),
     Status.INFEASIBLE: (
         "The constraints could not be met. They may contradict each other or the manifold, or "
-        "need another start."
+        "need another start. In float32, constraints that are nearly parallel may need float64."
     ),
     Status.CALLBACK: "The callback raised StopIteration.",
     Status.INTERRUPTED: "Interrupted. x is the best point so far, and you can go on from it.",

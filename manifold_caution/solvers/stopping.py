@@ -59,8 +59,8 @@ LARGE_PROBLEM_NOISE_SHARE, SMALL_PROBLEM_NOISE_SHARE = 0.1, 1e-4
 """The solve also ends at this share of the gradient's noise. An error along a direction of low
 curvature shows only in the residual's last digits, which a large problem cannot reach."""
 MAX_FAILED_TESTS = 6
-"""The run gives up after this many tests in a row with no lower cost or shorter step. A noisy step
-is shorter than the last about half of the time, so six failures are seldom chance."""
+"""The run gives up after this many tests in a row with no lower cost or shorter step. Each costs a
+Newton solve, and in noise one or two failures are common."""
 
 
 def begin_test(s: State, w: Vectors) -> None:
@@ -137,7 +137,7 @@ def _documented_length(s: State) -> float:
 def _is_negligible(s: State) -> bool:
     longest, solved = negligible_length(s), s.cg_ending == SOLVED
     if s.monotone and s.trial_cost > s.cost:
-        # A method that may not rise cannot get closer than the cost can see: some times √ε.
+        # A monotone method compares costs, and so resolves x only to about √ε.
         longest = max(longest, _documented_length(s) / 2)
         solved = s.cg_ending != AT_BOUNDARY and s.residual <= s.cg_error_level
     # The step proves nothing unless it does to the gradient what the model said. At a kink of the

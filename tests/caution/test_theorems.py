@@ -45,7 +45,8 @@ def test_theorem_1_normal_noise_changes_nothing(name, mask, seed, a, b):
     m, x, u, g = draw(name, mask, seed)
     noise, space = torch.randn_like(x), m.m.at(x)
     unseen = noise - space.pushforward(space.covector(noise))
-    noisy = m.direction(x, u + a * (noise - m.m.proju(x, noise)), g + b * unseen)
+    normal = unseen if name == "own-oblique" else noise - m.m.proju(x, noise)
+    noisy = m.direction(x, u + a * normal, g + b * unseen)
     assert_close(noisy, m.direction(x, u, g), rtol=1e-8, atol=1e-8)
 
 

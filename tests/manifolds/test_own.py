@@ -233,3 +233,120 @@ def test_a_manifold_with_a_constraint_and_a_metric(dtype, smallest):
     r = mc.minimize(lambda x: -(counts * x.log()).sum(), x0, Fisher())
     assert r.success
     assert torch.allclose(r.x, counts / counts.sum(-1, True), atol=1e-4)
+
+
+class ByNewton(mc.Manifold):
+    """A sphere whose points all iterate until the last is close, and so affect each other."""
+
+    def projx(self, x):
+        while (excess := (x * x).sum(-1, True) - 1).abs().max() > 1e-6:
+            x = x - excess * x / (2 * (x * x).sum(-1, True))
+        return x
+
+    def proju(self, x, u):
+        return u - x * (x * u).sum(-1, True)
+
+
+def test_an_iterative_projection_is_no_mistake():
+    for _ in range(20):
+        layer = torch.nn.Linear(3, 3, dtype=F64)
+        torch.nn.init.normal_(layer.weight)
+        mc.constrain(layer, "weight", ByNewton())
+        assert (layer.weight.norm(dim=1) - 1).abs().max() < 1e-6
+
+
+@pytest.mark.parametrize("n", [3, 1000])
+def test_a_missing_projection_is_found_at_an_axis(n):
+    manifold = type("Mine", (ByNewton,), {"retr": lambda self, x, u: x + u})()
+    with pytest.raises(TypeError, match="retr leaves"):
+        mc.minimize(lambda x: x.sum(), torch.eye(n, dtype=F64)[0], manifold)
+
+
+class Hyperboloid(mc.Manifold):
+    """The ambient metric, with Minkowski's projection, whose norm is about 2·x₀²."""
+
+    def projx(self, x):
+        return torch.cat([(1 + x[..., 1:].square().sum(-1, True)).sqrt(), x[..., 1:]], -1)
+
+    def proju(self, x, u):
+        return u + ((x * u)[..., 1:].sum(-1, True) - (x * u)[..., :1]) * x
+
+
+class FramedHyperboloid(Hyperboloid):
+    def to_frame(self, x, u):
+        return u * torch.arange(1, 5)
+
+    def from_frame(self, x, c):
+        return c / torch.arange(1, 5)
+
+
+@pytest.mark.parametrize("manifold", [Hyperboloid(), FramedHyperboloid()])
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.SGD])
+def test_an_oblique_projection_does_not_lengthen_a_step(manifold, dtype, kind):
+    model = torch.nn.Module()
+    model.w = torch.nn.Parameter(torch.tensor([[0, 3, 1.5, -1], [0, 0.1, 0, 0.2]], dtype=dtype))
+    optimizer = mc.Cautious(kind(mc.constrain(model, "w", manifold).parameters(), lr=0.1))
+    for _ in range(30):
+        before = model.w.detach().clone()
+        optimizer.zero_grad()
+        model.w[:, 0].sum().backward()
+        optimizer.step()
+        assert (model.w - before).norm() < 0.5
+    assert model.w[0, 0] < 3.6
+
+
+def test_an_oblique_projection_gives_the_true_gradient_and_hessian():
+    x, g = Hyperboloid().projx(tensor(0, 3, 1.5, -1)), tensor(1, -2, 0.5, 3)
+    normal = torch.nn.functional.normalize(x * tensor(-1, 1, 1, 1), dim=0)
+    assert torch.allclose(Hyperboloid().egrad2rgrad(x, g), g - normal * (normal @ g), atol=1e-12)
+    # The squared distance to a point of the surface has the Hessian 2·I on the tangent space.
+    hessian = mc.hessian(lambda y: (y - x).square().sum(), x, Hyperboloid())
+    assert np.allclose(np.linalg.eigvalsh(hessian @ np.eye(4)), [0, 2, 2, 2], atol=1e-8)
+
+
+class SpecialLinear(mc.Manifold):
+    """3 × 3 matrices of determinant 1, in a frame that turns as they move."""
+
+    ndim = 2
+
+    def projx(self, x):
+        return x / torch.linalg.det(x)[..., None, None] ** (1 / 3)
+
+    def proju(self, x, u):
+        return u - x * self.to_frame(x, u).diagonal(0, -2, -1).mean(-1)[..., None, None]
+
+    def to_frame(self, x, u):
+        return torch.linalg.solve(x, u)
+
+    def from_frame(self, x, c):
+        return x @ c
+
+    def retr(self, x, u):
+        return self.projx(x @ torch.matrix_exp(self.to_frame(x, u)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+def test_a_run_does_not_wander_along_a_family_of_minima(dtype):
+    a = torch.tensor([[1.0], [2], [3]], dtype=dtype)
+    for _ in range(3):
+        x0 = (torch.eye(3) + 0.2 * torch.randn(3, 3)).to(dtype)
+        r = mc.minimize(lambda x: (a * x * x).sum(), x0, SpecialLinear(), maxiter=50)
+        assert r.success
+        assert r.fun == pytest.approx(3 * 6 ** (1 / 3), rel=1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (F64, 1e-12)])
+def test_a_solver_loses_no_digits_to_a_very_oblique_projection(dtype, tolerance):
+    class Thin(mc.Manifold):
+        def projx(self, x):
+            return x / (b * x * x).sum(-1, True).sqrt()
+
+        def proju(self, x, u):
+            return u - x * (b * x * u).sum(-1, True)
+
+    b = torch.logspace(-6, 6, 4, dtype=dtype)
+    g = torch.randn(4, dtype=dtype)
+    r = mc.minimize(lambda x: (g * b.sqrt()) @ x, torch.randn(4, dtype=dtype), Thin())
+    assert r.success
+    assert r.fun == pytest.approx(-g.norm().item(), rel=tolerance)

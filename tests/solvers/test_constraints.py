@@ -513,3 +513,36 @@ def test_a_cost_that_leads_to_a_local_minimum_of_the_violation(seed, settings):
     assert r.success
     assert r.violation < 1e-8
     assert residual < 1e-5
+
+
+@pytest.mark.parametrize("maxiter", [29, 30, 40, 10000])
+def test_a_second_attempt_at_feasibility_never_loses_the_first(maxiter):
+    rules = {"type": "ineq", "fun": lambda x: np.array([1 - x @ x, x[0] - 1.001])}
+    r = mc.minimize(
+        lambda x: x @ x, [30.0, 40], FLAT, constraints=rules, method="lbfgs", maxiter=maxiter
+    )
+    assert r.violation < 3e-3
+    assert r.fun == pytest.approx(r.x @ r.x)
+
+
+@pytest.mark.parametrize("seed", [1, 2, 5, 6])
+def test_nearly_parallel_constraints_in_float32_are_not_called_infeasible(seed):
+    rng = np.random.default_rng(seed)
+    a = rng.normal(size=(3, 4))
+    a[1] = a[0] + 0.1 * rng.normal(size=4)
+    b, target = rng.normal(size=3), rng.normal(size=4)
+    a_, b_, target_ = (torch.tensor(v, dtype=torch.float32) for v in (a, b, target))
+    r = mc.minimize(
+        lambda x: (x - target_).square().sum() / 2,
+        torch.zeros(4),
+        FLAT,
+        constraints={"type": "eq", "fun": lambda x: a_ @ x - b_},
+        method="lbfgs",
+    )
+    multipliers = np.linalg.solve(a @ a.T, b - a @ target)
+    assert r.status != mc.Status.INFEASIBLE
+    x = target + multipliers @ a
+    assert np.linalg.norm(r.x.numpy() - x) < 1e-3 * np.linalg.norm(x)
+    assert np.linalg.norm(r.multipliers[0].numpy() - multipliers) < 1e-2 * np.linalg.norm(
+        multipliers
+    )

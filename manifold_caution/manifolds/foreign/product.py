@@ -57,6 +57,11 @@ class ProductSpace(TangentSpace):
         enters, leaves = zip(*(factor.householder_frame for factor in self.factors), strict=True)
         return HouseholderFrame(lambda v: self.each(enters, v), lambda c: self.each(leaves, c))
 
+    def keep_oblique(self) -> None:
+        super().keep_oblique()
+        for factor in self.factors:
+            factor.keep_oblique()
+
     def squared_norm(self, v: Tensor) -> Tensor:
         pairs = zip(self.factors, self.manifold.split(v), strict=True)
         return self.manifold.join([f.squared_norm(part) for f, part in pairs]).sum(-1, keepdim=True)

@@ -232,17 +232,19 @@ class DifferenceProducts:
 
         terms, noise = abs(matrix) @ self.widths, NOISE_MARGIN * self._error()
 
-        def excess(reach: float) -> tuple[Array, Array]:
-            error, second = self._stencil.along(misfit, self._centre, move, False, reach)
-            return error / reach, abs(error) > eps**0.25 * terms * reach + abs(second) + noise
+        def excess(step_scale: float) -> tuple[Array, Array]:
+            error, second = self._stencil.along(misfit, self._centre, move, False, step_scale)
+            return error / step_scale, abs(error) > eps**0.25 * terms * step_scale + abs(
+                second
+            ) + noise
 
         (error, wrong), (short, _) = excess(1), excess(1 / 4)
         wrong &= abs(error - short) < abs(error) / 4
         # A step may be so long that it skips all that the residual does. Then a shorter one agrees.
-        for reach in 64.0 ** -np.arange(1, 5):
-            if not (testable := wrong & (abs(error) * reach > 4 * noise)).any():
+        for step_scale in 64.0 ** -np.arange(1, 5):
+            if not (testable := wrong & (abs(error) * step_scale > 4 * noise)).any():
                 break
-            wrong &= ~testable | excess(reach)[1]
+            wrong &= ~testable | excess(step_scale)[1]
         return wrong
 
 

@@ -18,9 +18,13 @@ from .lagrangian import Lagrangian
 from .schedule import Round, Schedule
 
 ROUNDS = 120
-"""Twice enough for 12 rises of the penalty, and an error that falls 4 times a round to vanish."""
+"""Sixty for each of two attempts: enough for 12 rises of the penalty, and for an error that falls
+4 times a round to vanish."""
 SLOPE_SAMPLES = 6
 """Random steps that estimate a gradient's norm: within a factor of 2, 19 times in 20."""
+LARGEST_RESIDUAL = 1e-2
+"""Success needs multipliers that cancel the cost's gradient to this share. Under a high penalty,
+rounding can leave a point that is right with multipliers that are not."""
 
 
 class Scaling:
@@ -102,12 +106,22 @@ def solve_augmented(
     def pick(chosen: PerProblem, these: Tensor, others: Tensor) -> Tensor:
         return torch.where(scaling.column(chosen) > 0, these, others)
 
+    # What each problem had before its restart, and its distance from the constraints.
+    first_x, first_multipliers, first_norm = x, lagrangian.multipliers, grad_norm
+    first_violation: PerProblem = np.full(batch_shape, np.inf)
     for _ in range(ROUNDS):
         going = each("status") == Status.RUNNING
         if run.halted is not None or not going.any():
             break
-        run.last = Outcome(x, cost, grad_norm, each("status"))
+        if np.all(_worst(rows, scaling) <= first_violation):
+            run.last = Outcome(x, cost, grad_norm, each("status"))
         if (restarts := each("restarts")).any():
+            first_x, first_norm = (
+                pick(restarts, x, first_x),
+                np.where(restarts, grad_norm, first_norm),
+            )
+            first_multipliers = pick(restarts, lagrangian.multipliers, first_multipliers)
+            first_violation = np.where(restarts, _worst(rows, scaling), first_violation)
             x = pick(restarts, start, x)
             cost, scaling = lagrangian.user_cost(x), Scaling(rows, x, scaling.greatest_sizes)
             lagrangian.multipliers = lagrangian.multipliers * scaling.column(~restarts)
@@ -122,11 +136,11 @@ def solve_augmented(
         after = Scaling(rows, y, scaling.greatest_sizes)
         terms = lagrangian.terms(after.values)
         error, step_length = after.distance(terms.errors), on_host((y - x).norm(dim=-1))
-        # A round does not take a negligible step, so it cannot mend a negligible error. Its new
-        # multipliers would be off by the penalty times that error, and the last ones are right.
-        negligible = max(DISTANCE, ROUNDING_UNITS * lagrangian.eps) * after.length_scale
-        is_settled = in_full & (step_length == 0) & (error <= negligible)
-        error = np.where(is_settled, 0, error)
+        # A round does not take a negligible step, so it cannot mend a negligible error.
+        is_still = in_full & (step_length == 0)
+        rounding = ROUNDING_UNITS * lagrangian.eps * after.point_size
+        negligible = np.maximum(DISTANCE * after.length_scale, rounding)
+        error = np.where(is_still & (error <= negligible), 0, error)
         # In the old units, since a row that has run away has grown steeper too.
         violation = scaling.distance(rows.violations(after.values))
         columns = going, statuses, violation, error, scaling.distance(terms.errors), step_length
@@ -136,7 +150,8 @@ def solve_augmented(
             for schedule, goes, status, *lengths in rounds
         ]
         kept = np.reshape(accepted, batch_shape)[()]
-        if (kept := kept & ~is_settled).any():
+        # Without a move, new multipliers only add the penalty times the same error again.
+        if (kept := kept & ~(is_still & (norms > grad_norm))).any():
             x, grad_norm = pick(kept, y, x), np.where(kept, norms, grad_norm)
             lagrangian.multipliers = pick(kept, terms.multipliers, lagrangian.multipliers)
             scaling = after if torch.equal(x, y) else Scaling(rows, x, scaling.greatest_sizes)
@@ -144,4 +159,18 @@ def solve_augmented(
     is_feasible = scaling.distance(rows.violations(scaling.values)) == 0
     unfinished = run.halted or np.where(is_feasible, Status.STALLED, Status.INFEASIBLE)
     status: PerProblem = np.where(each("status") == Status.RUNNING, unfinished, each("status"))
-    return Outcome(x, cost, grad_norm[()], status[()]), lagrangian.multipliers
+    if (
+        doubtful := (status == Status.CONVERGED) & (grad_norm > LARGEST_RESIDUAL * gradient_size)
+    ).any():
+        size = scaling.point.gradient_norm(objective.gradient(x))
+        status = np.where(doubtful & (grad_norm > LARGEST_RESIDUAL * size), Status.STALLED, status)
+    multipliers = lagrangian.multipliers
+    if (worse := (status != Status.CONVERGED) & (_worst(rows, scaling) > first_violation)).any():
+        x, multipliers = pick(worse, first_x, x), pick(worse, first_multipliers, multipliers)
+        cost, grad_norm = lagrangian.user_cost(x), np.where(worse, first_norm, grad_norm)
+    return Outcome(x, cost, grad_norm[()], status[()]), multipliers
+
+
+def _worst(rows: ConstraintSet, scaling: Scaling) -> PerProblem:
+    """Return the largest violation, in the constraints' own units."""
+    return on_host(torch.nn.functional.pad(rows.violations(scaling.values), (0, 1)).amax(-1))

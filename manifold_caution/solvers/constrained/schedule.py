@@ -4,8 +4,8 @@ The rules are those of Birgin and Martínez (Practical Augmented Lagrangian Meth
 4.1). A round that runs away from the constraints is thrown away.
 
 While the penalty is low, the cost can lead the point to a local minimum of the violation, which no
-later penalty escapes. So before the problem is called infeasible, it starts once more, with a first
-round in which the constraints come first.
+later penalty escapes. So a problem that is stuck there starts once more, with a first round in
+which the constraints come first.
 """
 
 import math
@@ -27,6 +27,9 @@ STAGNATION = 0.9
 RESTART_PENALTY = 1e3
 """The factor on the penalty in the first round of a restart. The cost then pulls the point beyond a
 constraint by 1e-4 of its size, which single precision still resolves."""
+STILL_ROUNDS = 3
+"""If this many rounds in a row cannot move a point that is nearly feasible, a hundredfold penalty
+has not helped. Then rounding is the limit, since its noise grows with the penalty too."""
 
 
 class Round(NamedTuple):
@@ -42,7 +45,7 @@ class Round(NamedTuple):
     """How far the point moved."""
 
     @property
-    def is_feasible(self) -> bool:
+    def meets_tolerance(self) -> bool:
         """Whether every error is negligible, or within its noise."""
         return self.error == 0
 
@@ -70,6 +73,7 @@ class Schedule:
         """Whether the next round begins at the start again, with no multipliers."""
         self._first_violation, self._violation, self._error = violation, violation, math.inf
         self._has_stalled = self._has_restarted = False
+        self._still_rounds = 0
 
     @property
     def goal(self) -> float:
@@ -81,29 +85,32 @@ class Schedule:
         was_restart, self.restarts = self.restarts, False
         ran_away = not ended.violation <= max(BLOW_UP * self._violation, self.point_size)
         if ended.status == Status.DIVERGED or (ran_away and self._goes_on(ended)):
-            if ended.status == Status.DIVERGED and ended.is_feasible:
+            if ended.status == Status.DIVERGED and ended.meets_tolerance:
                 self.status = Status.DIVERGED
                 return True
             self._raise_penalty(
                 Status.DIVERGED if ended.status == Status.DIVERGED else Status.INFEASIBLE
             )
             return False
+        is_close = ended.error <= self.eps**0.5 * self.point_size
+        self._still_rounds = self._still_rounds + 1 if is_close and not ended.step_length else 0
         if not self._goes_on(ended):
             self.status = ended.status
-        elif ended.is_feasible and self.solves_in_full:
-            # A stalled round has still moved the multipliers, so it is given one more.
+        elif ended.meets_tolerance and self.solves_in_full:
+            # A stalled round may still have improved the multipliers, so it is given one more.
             if ended.status == Status.CONVERGED or self._has_stalled:
                 self.status = ended.status
             self._has_stalled = True
+        elif self.solves_in_full and self._still_rounds >= STILL_ROUNDS:
+            self.status = Status.STALLED
         elif was_restart:
-            # The multipliers now hold the point, and a high penalty would only slow the rounds.
+            # The multipliers are now good estimates, and a high penalty would only slow the rounds.
             self.penalty = GROWTH * self._first_penalty
-        elif not ended.is_feasible and ended.comparable_error > CONTRACTION * self._error:
+        elif not ended.meets_tolerance and ended.comparable_error > CONTRACTION * self._error:
             if self.penalty >= MAX_PENALTY_RATIO * self._first_penalty and not self._has_restarted:
                 self._restart()
                 return False
             self._raise_penalty(Status.INFEASIBLE)
-        is_close = ended.error <= self.eps**0.5 * self.point_size
         is_stuck = (
             ended.comparable_error > STAGNATION * self._error and ended.step_length < ended.error
         )

@@ -233,7 +233,8 @@ class SQP:
             if self._is_out_of_iterations():
                 return Status.MAX_ITERATIONS
             return Status.RUNNING if self._search(newton) else Status.STALLED
-        if curvature.has_kink or self.bfgs.matrix is not measured:  # a ridge shortens the step
+        # At a kink, or with a regularized Hessian, the Newton step understates the distance.
+        if curvature.has_kink or self.bfgs.matrix is not measured:
             return Status.STALLED
         self.weights = WEIGHT_MARGIN * abs(newton.multipliers)
         if (escape := self._escape(curvature)) is not None:
@@ -251,7 +252,7 @@ class SQP:
         here = self.here
         forces = found.multipliers * here.units
         curvatures = np.einsum("ij,jk,ik->i", here.jacobian, self.bfgs.matrix, here.jacobian)
-        # A force that a negligible step would cancel, or that rounding could make, holds nothing.
+        # A multiplier counts as zero if a negligible step would cancel it, or rounding make it.
         cancelled = curvatures / here.units**2 * np.linalg.norm(self.tolerance.steps)
         rounding = self.problem.gradient_eps**0.5 * np.linalg.norm(here.gradient)
         strongest = np.linalg.norm(here.gradient) / 2

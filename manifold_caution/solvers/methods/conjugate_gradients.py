@@ -47,17 +47,19 @@ WIDTH_SLACK = 30
 than a digit."""
 
 
-def begin_solve(s: State, w: Vectors, target: float, radius: float, limit: int, then: int) -> None:
+def begin_solve(
+    s: State, w: Vectors, target: float, radius: float, limit: int, return_stage: int
+) -> None:
     """Minimize RᵀP + ½·Pᵀ(H + shift)P within `radius`, until the residual is under `target`."""
     clear(w, P)
-    s.cg_target, s.cg_radius, s.cg_limit, s.then = target, radius, limit, then
+    s.cg_target, s.cg_radius, s.cg_limit, s.return_stage = target, radius, limit, return_stage
     s.cg_steps, s.model_curvature, s.pairs, s.stage = 0, 0.0, 0, CG_NEXT
     s.cg_error_level, s.cg_drift = 0.0, 0.0
     s.residual, s.product_norm = np.sqrt(dot(w, R, R)), s.greatest_curvature
 
 
 def _end(s: State, ending: int) -> None:
-    s.cg_ending, s.stage = ending, s.then
+    s.cg_ending, s.stage = ending, s.return_stage
 
 
 def next_direction(s: State, w: Vectors) -> None:

@@ -27,7 +27,7 @@ NORM_SAMPLES = 8
 INNER_SHARE, MOST_INNER = 1e-3, 500
 """Conjugate gradients end once the residual has fallen by this factor, or after this many steps."""
 NULL_WEIGHT = 1e-3
-"""The preconditioner's weight on directions that A does not see. It errs by this on the others."""
+"""The preconditioner's weight on the null space of A. Elsewhere it errs by this share."""
 LEAST_DAMPING = 4
 """Normal equations are damped by this many times the Jacobian's error, or that error would send a
 step along a free gauge. A chain of 10⁵ poses has true eigenvalues that are hardly larger."""
@@ -180,6 +180,6 @@ class Model:
         y = self._factor.solve(b, damping)
         if self._is_exact and damping and not shifted:
             # The damped inverse magnifies a free gauge by 1 / λ, and Newton's steps would wander
-            # along it. A second pass keeps only what A sees, and b stands in for the rest.
+            # along it. A second pass removes A's null space, where a multiple of b is used.
             y = self._factor.solve(self._adjoint(self._times(y)), damping) + NULL_WEIGHT * b
         return basis.tensor(basis.vectors @ (y / self.scales))

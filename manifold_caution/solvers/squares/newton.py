@@ -56,9 +56,13 @@ def natural_units(objective: SumOfSquares, model: Model) -> Tensor:
         return torch.ones_like(here.basis.point.x)
     resolved = NOISE_UNITS * objective.noise(here) / max(DISTANCE, ROUNDING_UNITS * objective.eps)
     squares = here.weights * np.maximum(abs(here.residuals), resolved) ** 2
-    reach = np.hypot(column_norms(here.matrix != 0, squares), np.sqrt(squares @ here.omitted))
+    residual_norms = np.hypot(
+        column_norms(here.matrix != 0, squares), np.sqrt(squares @ here.omitted)
+    )
     units, sizes = np.ones(variables.length), abs(on_host(here.basis.point.x))
-    units[objective.unknowns.slots] = np.where(model.norms > 0, reach / model.norms, np.inf)
+    units[objective.unknowns.slots] = np.where(
+        model.norms > 0, residual_norms / model.norms, np.inf
+    )
     units = np.clip(units, np.minimum(sizes, 1), np.maximum(sizes, 1))
     return here.basis.tensor(_power_of_two(np.where(is_flat, units, 1)))
 

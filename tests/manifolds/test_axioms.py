@@ -38,7 +38,9 @@ def test_axioms(row):
     v, space = m.proju(x, u), m.at(x)
     close(m.proju(x, v), v)
     if is_smooth(m, x):
-        close(slope(space.covector(g), space.coordinates(u)), slope(g, v))
+        # The covector of an oblique projection is that of the orthogonal one with its range.
+        given = v if name == "own-oblique" else u
+        close(slope(space.covector(g), space.coordinates(given)), slope(g, v))
         if name != "own-oblique":  # there it is the gradient in another metric
             close(m.inner(x, m.egrad2rgrad(x, g), v).sum(), slope(g, v))
 

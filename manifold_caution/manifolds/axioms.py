@@ -37,9 +37,9 @@ def check_axioms(manifold: Any, x: Tensor, name: str) -> None:
         raise ValueError(
             f"{manifold.name}.projx gives NaN or infinite entries at {name}. Start elsewhere."
         )
-    if _differ(
-        call("projx", point), point, scale=point.abs() + x.abs() * torch.finfo(x.dtype).eps ** 0.5
-    ):
+    again = call("projx", point)
+    scale = point.abs() + x.abs() * torch.finfo(x.dtype).eps ** 0.5
+    if _differ(again, point, scale=scale):
         raise fault(
             "projx", "moves its own result. It must leave a point of the manifold as it is."
         )
@@ -55,7 +55,7 @@ def check_axioms(manifold: Any, x: Tensor, name: str) -> None:
         first = first.view(*copies, *[1] * manifold.ndim)
         moved = point + first * noise * (STEP * largest(point, manifold.ndim))
         changes = {
-            "projx": (call("projx", moved), call("projx", point)),
+            "projx": (call("projx", moved), again),
             "proju": (call("proju", point, noise * (1 + first)), tangent),
         }
         # An iteration that stops for all points at once couples them, within its tolerance.

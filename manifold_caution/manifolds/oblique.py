@@ -35,6 +35,7 @@ def project_orthogonally(projection: Projection, u: Tensor, ndim: int) -> Tensor
     """Return the Pz that is nearest to `u` at each point, by conjugate gradients (CGLS)."""
     scale = nonzero(largest(u, ndim))
     residual = u / scale
+    first_square = dot(residual, residual, ndim)
     result, eps = torch.zeros_like(u), torch.finfo(u.dtype).eps
     direction = adjoint(projection, residual)
     square = dot(direction, direction, ndim)
@@ -49,7 +50,7 @@ def project_orthogonally(projection: Projection, u: Tensor, ndim: int) -> Tensor
         # Pᵀ·residual has the rounding error ε·‖P‖·‖u‖, and the products so far estimate ‖P‖².
         gain = image_square / nonzero(dot(direction, direction, ndim))
         greatest_gain = torch.maximum(greatest_gain, gain)
-        noise = eps**2 * greatest_gain * dot(u / scale, u / scale, ndim)
+        noise = eps**2 * greatest_gain * first_square
         going = going & (square > ROUNDING_UNITS * noise)
         if not going.any():
             break

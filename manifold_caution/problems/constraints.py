@@ -15,6 +15,8 @@ from .._arguments import as_tensor, choose, require
 from ..manifolds.linalg import seeded_normal
 from .bounds import VariableBounds, box_limits, check_limits
 from .differences import jacobian
+from .objective import PerProblem
+from .point import on_host
 from .variables import Block, Variables
 
 Pullback = Callable[[Tensor], Tensor]
@@ -327,6 +329,10 @@ class ConstraintSet:
 
     def violations(self, values: Tensor) -> Tensor:
         return torch.where(self.is_inequality, values.clamp_max(0), values).abs()
+
+    def largest_violation(self, values: Tensor) -> PerProblem:
+        """Return each problem's largest violation, in the constraints' own units."""
+        return on_host(torch.nn.functional.pad(self.violations(values), (0, 1)).amax(-1))
 
     def noise(self, x: Tensor, values: Tensor) -> Tensor:
         """Measure how far each row moves when the last few bits of `x` change.

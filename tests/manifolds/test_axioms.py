@@ -41,8 +41,7 @@ def test_axioms(row):
         # The covector of an oblique projection is that of the orthogonal one with its range.
         given = v if name == "own-oblique" else u
         close(slope(space.covector(g), space.coordinates(given)), slope(g, v))
-        if name != "own-oblique":  # there it is the gradient in another metric
-            close(m.inner(x, m.egrad2rgrad(x, g), v).sum(), slope(g, v))
+        close(m.inner(x, m.egrad2rgrad(x, g), v).sum(), slope(g, v))
 
     # Coordinates: they lose nothing, and measure as the metric does.
     c = space.coordinates(v)

@@ -338,15 +338,10 @@ def test_a_run_does_not_wander_along_a_family_of_minima(dtype):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (F64, 1e-12)])
 def test_a_solver_loses_no_digits_to_a_very_oblique_projection(dtype, tolerance):
-    class Thin(mc.Manifold):
-        def projx(self, x):
-            return x / (b * x * x).sum(-1, True).sqrt()
-
-        def proju(self, x, u):
-            return u - x * (b * x * u).sum(-1, True)
-
     b = torch.logspace(-6, 6, 4, dtype=dtype)
     g = torch.randn(4, dtype=dtype)
-    r = mc.minimize(lambda x: (g * b.sqrt()) @ x, torch.randn(4, dtype=dtype), Thin())
+    r = mc.minimize(
+        lambda x: (g * b.sqrt()) @ x, torch.randn(4, dtype=dtype), Ellipsoid(*b.tolist())
+    )
     assert r.success
     assert r.fun == pytest.approx(-g.norm().item(), rel=tolerance)

@@ -113,15 +113,14 @@ def solve_augmented(
         going = each("status") == Status.RUNNING
         if run.halted is not None or not going.any():
             break
-        if np.all(_worst(rows, scaling) <= first_violation):
+        worst = rows.largest_violation(scaling.values)
+        if np.all(worst <= first_violation):
             run.last = Outcome(x, cost, grad_norm, each("status"))
         if (restarts := each("restarts")).any():
-            first_x, first_norm = (
-                pick(restarts, x, first_x),
-                np.where(restarts, grad_norm, first_norm),
-            )
+            first_x = pick(restarts, x, first_x)
+            first_norm = np.where(restarts, grad_norm, first_norm)
             first_multipliers = pick(restarts, lagrangian.multipliers, first_multipliers)
-            first_violation = np.where(restarts, _worst(rows, scaling), first_violation)
+            first_violation = np.where(restarts, worst, first_violation)
             x = pick(restarts, start, x)
             cost, scaling = lagrangian.user_cost(x), Scaling(rows, x, scaling.greatest_sizes)
             lagrangian.multipliers = lagrangian.multipliers * scaling.column(~restarts)
@@ -159,18 +158,14 @@ def solve_augmented(
     is_feasible = scaling.distance(rows.violations(scaling.values)) == 0
     unfinished = run.halted or np.where(is_feasible, Status.STALLED, Status.INFEASIBLE)
     status: PerProblem = np.where(each("status") == Status.RUNNING, unfinished, each("status"))
-    if (
-        doubtful := (status == Status.CONVERGED) & (grad_norm > LARGEST_RESIDUAL * gradient_size)
-    ).any():
+    doubtful = (status == Status.CONVERGED) & (grad_norm > LARGEST_RESIDUAL * gradient_size)
+    if doubtful.any():
         size = scaling.point.gradient_norm(objective.gradient(x))
         status = np.where(doubtful & (grad_norm > LARGEST_RESIDUAL * size), Status.STALLED, status)
     multipliers = lagrangian.multipliers
-    if (worse := (status != Status.CONVERGED) & (_worst(rows, scaling) > first_violation)).any():
+    worst = rows.largest_violation(scaling.values)
+    worse = (status != Status.CONVERGED) & (worst > first_violation)
+    if worse.any():
         x, multipliers = pick(worse, first_x, x), pick(worse, first_multipliers, multipliers)
         cost, grad_norm = lagrangian.user_cost(x), np.where(worse, first_norm, grad_norm)
     return Outcome(x, cost, grad_norm[()], status[()]), multipliers
-
-
-def _worst(rows: ConstraintSet, scaling: Scaling) -> PerProblem:
-    """Return the largest violation, in the constraints' own units."""
-    return on_host(torch.nn.functional.pad(rows.violations(scaling.values), (0, 1)).amax(-1))

@@ -107,7 +107,7 @@ class Schedule:
             # The multipliers are now good estimates, and a high penalty would only slow the rounds.
             self.penalty = GROWTH * self._first_penalty
         elif not ended.meets_tolerance and ended.comparable_error > CONTRACTION * self._error:
-            if self.penalty >= MAX_PENALTY_RATIO * self._first_penalty and not self._has_restarted:
+            if self._has_greatest_penalty() and not self._has_restarted:
                 self._restart()
                 return False
             self._raise_penalty(Status.INFEASIBLE)
@@ -126,8 +126,11 @@ class Schedule:
     def _goes_on(self, ended: Round) -> bool:
         return ended.status in (Status.CONVERGED, Status.STALLED)
 
+    def _has_greatest_penalty(self) -> bool:
+        return self.penalty >= MAX_PENALTY_RATIO * self._first_penalty
+
     def _raise_penalty(self, at_the_limit: Status) -> None:
-        if self.penalty >= MAX_PENALTY_RATIO * self._first_penalty:
+        if self._has_greatest_penalty():
             self.status = at_the_limit
         else:
             self.penalty *= GROWTH

@@ -102,7 +102,7 @@ class Curvature:
         below the noise has no such face within it either.
 
         Args:
-            touching: The inequalities that are active, though their multipliers are zero.
+            weakly_active: The inequalities that are active, though their multipliers are zero.
         """
         model, pending, seen = self.model, [self.held], set[bytes]()
         while pending and len(seen) < MOST_FACES:

@@ -1,12 +1,10 @@
 """Choose a method for a constrained problem, and report its answer."""
 
-import torch
 from torch import Tensor
 
 from ...problems.bounds import is_box
 from ...problems.constraints import Constraint, ConstraintSet
 from ...problems.objective import Objective
-from ...problems.point import on_host
 from ..result import Result, for_user
 from ..run import Run
 from ..status import Status
@@ -34,8 +32,8 @@ def solve_constrained(
             x, answer = sqp.here.x if sqp.is_feasible() else x, None
     outcome, multipliers = answer or solve_augmented(objective, rows, x, run)
     result = run.result(outcome)
-    violations = torch.nn.functional.pad(rows.violations(rows.values(outcome.x)), (0, 1))
-    result.violation = for_user(objective.variables, on_host(violations.amax(-1)))
+    violation = rows.largest_violation(rows.values(outcome.x))
+    result.violation = for_user(objective.variables, violation)
     result.multipliers = rows.multipliers(multipliers)
     return result
 

@@ -95,6 +95,10 @@ def _best_width(s: State) -> float:
     return max(width if width < widest else widest, 16 * s.eps * s.point_size)
 
 
+def _width_suits(s: State) -> bool:
+    return 1 / WIDTH_SLACK < _best_width(s) / s.t < WIDTH_SLACK
+
+
 def _has_exact_products(s: State) -> bool:
     # The search for a saddle does not trust a user's Hessian, which may be Gauss and Newton's.
     # With a model, exact products are autograd's and never the user's.
@@ -139,8 +143,7 @@ def step(s: State, w: Vectors, table: Table) -> None:
         _retry_product(s)
         return
     s.product_norm = product_norm
-    width_suits = 1 / WIDTH_SLACK < _best_width(s) / s.t < WIDTH_SLACK
-    if not (_has_exact_products(s) or width_suits) and s.cg_retries < 2:
+    if not (_has_exact_products(s) or _width_suits(s)) and s.cg_retries < 2:
         s.cg_retries += 1
         _ask_product(s)
         return

@@ -139,7 +139,8 @@ def _is_negligible(s: State) -> bool:
     if s.monotone and s.trial_cost > s.cost:
         # A monotone method compares costs, and so resolves x only to about √ε.
         longest = max(longest, _documented_length(s) / 2)
-        solved = s.cg_ending != AT_BOUNDARY and s.residual <= s.cg_error_level
+        # Under a symmetry the residual rises again, once it has been down to its own error.
+        solved = s.cg_drift > 0 or s.residual <= s.cg_error_level
     # The step proves nothing unless it does to the gradient what the model said. At a kink of the
     # cost, or with a wrong Hessian, it does not.
     works = s.trial_grad_norm <= s.grad_norm / 2 + s.cg_target + SIGNIFICANT * s.gradient_noise

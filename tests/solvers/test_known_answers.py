@@ -58,7 +58,9 @@ def test_dominant_subspace(method, dtype):
 
 
 @every_method
-def test_complex_eigenproblem_with_a_numpy_gradient(method):
+@pytest.mark.parametrize("seed", range(8))  # the free phase makes the last digits matter
+def test_complex_eigenproblem_with_a_numpy_gradient(method, seed):
+    torch.manual_seed(seed)
     a, axes = (part.numpy() for part in with_spectrum(range(1, 9), torch.complex128))
     r = mc.minimize(
         lambda x: x.conj() @ a @ x,

@@ -126,3 +126,60 @@ def fit(model, optimizer, steps):
 
     for _ in range(steps):
         optimizer.step(closure)
+
+
+class Viewed(nn.Module):
+    """Format 2's model: views, frames, sets, a tie, a learnable curvature and half precision."""
+
+    def __init__(self, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        b = torch.eye(5, dtype=F64) + 0.1
+        rescaled = mc.CautiousManifold(mc.SpectralSphere(None), retraction="rescale")
+        self.layers = nn.ModuleDict()
+        for name, manifold, shape, view in [
+            ("plain", None, (4, 6), None),
+            ("columns", mc.Sphere(), (4, 6), lambda w: w.T),
+            ("heads", mc.Stiefel(None), (6, 4), lambda w: w.view(3, 2, 4)),
+            ("more_heads", mc.Stiefel(None), (6, 4), lambda w: w.view(3, 2, 4)),
+            ("whole", mc.Sphere(2.0, 2), (4, 6), None),
+            ("rescaled", rescaled, (4, 3), None),
+            ("rotation", mc.Rotations(), (3, 3), None),
+            ("positive", mc.PositiveDefinite(), (3, 3), None),
+            ("generalized", mc.GeneralizedStiefel(b), (5, 2), None),
+            ("lorentz", geoopt.Lorentz(), (4, 6), lambda w: w.T),
+            ("ball", geoopt.PoincareBall(0.1, learnable=True), (4, 3), None),
+            ("box", mc.Box(-0.2, 0.3), (4, 3), None),
+            ("simplex", mc.Simplex(), (4, 3), None),
+            ("contraction", mc.SpectralBall(0.5), (4, 3), None),
+            ("narrow", mc.Sphere(), (4, 6), None),
+        ]:
+            dtype = torch.bfloat16 if name == "narrow" else F64
+            layer = self.layers[name] = nn.Linear(*shape[::-1], bias=not manifold, dtype=dtype)
+            if name == "positive":
+                layer.weight.data = layer.weight.data @ layer.weight.data.T + torch.eye(3)
+            if manifold is not None:
+                mc.constrain(layer, "weight", manifold, view=view)
+        self.table, self.head = nn.Embedding(5, 3, 0, dtype=F64), nn.Linear(3, 5, bias=False)
+        self.head.weight = self.table.weight
+        mc.constrain(self, "table.weight", mc.Sphere())
+
+    def losses(self):
+        def target(weight):
+            return torch.arange(weight.numel(), dtype=F64).sin().view(weight.shape) / 2
+
+        weights = {name: w for name, w in self.named_parameters() if w.ndim}
+        weights["table.weight"] = self.table(torch.arange(5))
+        return {name: (w - target(w)).square().sum() for name, w in weights.items()}
+
+
+def several(params):
+    params = list(params)
+    momentum = torch.optim.SGD(params[1::2], lr=0.003, momentum=0.9)
+    return mc.Cautious([torch.optim.Adagrad(params[::2]), momentum])
+
+
+VIEWED_OPTIMIZERS = OPTIMIZERS | {
+    "AdamW": lambda params: mc.AdamW(params, lr=0.01, weight_decay=0, fused="triton"),
+    "Several": several,
+}

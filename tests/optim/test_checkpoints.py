@@ -82,3 +82,20 @@ def test_a_state_dict_from_before_constrain_saved_the_curvature_loads():
     layer = mc.constrain(nn.Embedding(3, 2), "weight", geoopt.PoincareBall(learnable=True))
     layer.load_state_dict({"weight": torch.full((3, 2), 0.1)})
     assert layer.weight_manifold.c.item() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize("name", stored.VIEWED_OPTIMIZERS)
+def test_format_2_loads_whole_and_carries_on(name, whole):
+    saved = torch.load(CHECKPOINTS / "format-2" / f"{name}.pt", weights_only=True)
+    if whole:
+        model, opt = torch.load(CHECKPOINTS / "format-2" / f"{name}.whole.pt", weights_only=False)
+    else:
+        model = stored.Viewed(seed=1)
+        opt = stored.VIEWED_OPTIMIZERS[name](model.parameters())
+        model.load_state_dict(saved["model"])
+        opt.load_state_dict(copy.deepcopy(saved["optimizer"]))
+    assert_identical(opt.state_dict()["state"], saved["optimizer"]["state"])
+    stored.fit(model, opt, 5)
+    assert_close(model.state_dict(), saved["five steps later"])
+    assert len(mc.constraints(model)) == 15

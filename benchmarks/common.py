@@ -68,24 +68,6 @@ def peak_bytes(run: Callable[[], Any]) -> int:
     return int(np.cumsum([0, *sizes]).max()) + in_numpy  # the two peaks need not coincide
 
 
-def count_operators(run: Callable[[], Any]) -> int:
-    """Return the number of tensor operators that `run` dispatches. A foreach one counts once."""
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    class Counter(TorchDispatchMode):
-        count = 0
-
-        def __torch_dispatch__(
-            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
-            self.count += 1
-            return func(*args, **kwargs or {})
-
-    with Counter() as counter:
-        run()
-    return counter.count
-
-
 def table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
     """Print a Markdown table."""
     lines = [list(header), *([str(cell) for cell in row] for row in rows)]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import manifold_caution as mc
 
-from .common import count_operators, machine, parser, peak_bytes, race, table, timm_optimizer
+from .common import machine, parser, peak_bytes, race, table, timm_optimizer
 
 Build = Callable[[list[Tensor]], torch.optim.Optimizer]
 
@@ -68,30 +68,6 @@ def sparse_stepper(build: Build, device: str) -> Callable[[], None]:
     return step
 
 
-def operator_rows() -> list[list[Any]]:
-    """Count on the meta device, which takes the path that a GPU does."""
-    builds: dict[str, tuple[Build, Any]] = {
-        "`AdamW`, plain": (mc.AdamW, None),
-        "`AdamW`, Sphere": (mc.AdamW, mc.Sphere()),
-        "`AdamW`, Stiefel": (mc.AdamW, mc.Stiefel()),
-        "`AdamP`, plain": (mc.AdamP, None),
-        "torch's foreach AdamW": (lambda p: torch.optim.AdamW(p, foreach=True), None),
-    }
-    rows = []
-    for name, (build, manifold) in builds.items():
-        rows.append([name])
-        for depth in (4, 40):
-            model = torch.nn.Sequential(
-                *(torch.nn.Linear(256, 256, device="meta") for _ in range(depth))
-            )
-            model = mc.constrain(model, "*.weight", manifold) if manifold else model
-            for param in model.parameters():
-                param.grad = torch.empty_like(param)
-            (optimizer := build(list(model.parameters()))).step()
-            rows[-1].append(count_operators(optimizer.step))
-    return rows
-
-
 def state_bytes(step: Any) -> int:
     values = [value for state in step.optimizer.state.values() for value in state.values()]
     return sum(value.nbytes for value in values if isinstance(value, Tensor) and value.ndim)
@@ -147,7 +123,7 @@ def main() -> None:
 
     work = "`AdamP`, ResNet-18's shapes"
     runners = {
-        "ours": stepper(lambda p: mc.AdamP(p, fused="triton"), resnet, device),
+        "ours": stepper(lambda p: mc.AdamP(p), resnet, device),
         "timm's `cadamp`": stepper(lambda p: timm_adamp(p, caution=True), resnet, device),
         "torch's fused AdamW": stepper(fused_adamw, resnet, device),
     }
@@ -156,7 +132,7 @@ def main() -> None:
 
     work, shapes = "`AdamW`, 50000×256 on the Sphere", [(50_000, 256)]
     runners = {
-        "ours": stepper(lambda p: mc.AdamW(p, fused="triton"), shapes, device, mc.Sphere()),
+        "ours": stepper(lambda p: mc.AdamW(p), shapes, device, mc.Sphere()),
         "geoopt's RiemannianAdam": stepper(radam, shapes, device, geoopt.Sphere()),
         "torch's fused AdamW": stepper(fused_adamw, shapes, device),
     }
@@ -170,7 +146,7 @@ def main() -> None:
     peer = stepper(radam, shapes, device, geoopt.Stiefel())
     compare(work, {"ours": ours, "geoopt's, with its default Stiefel": peer}, rounds=3)
 
-    wrapped = stepper(lambda p: mc.Cautious(adamw(p), fused="triton"), resnet, device)
+    wrapped = stepper(lambda p: mc.Cautious(adamw(p)), resnet, device)
     runners = {"ours": wrapped, "the bare optimizer": stepper(adamw, resnet, device)}
     compare("`Cautious(torch AdamW)`, ResNet-18's shapes", runners)
 
@@ -203,7 +179,6 @@ def main() -> None:
 
     table(["step", "ms", "peer", "its ms", "ours is"], rows)
     table(["step", "state / AdamW's", "peak extra host memory / largest tensor"], memory)
-    table(["tensor operators in a step, off the kernels", "4 layers", "40 layers"], operator_rows())
     print(
         f'\nOver 100 steps of "rescale", the true σ₁ was at most {max(errors):.1e} from the radius.'
     )

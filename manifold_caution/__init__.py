@@ -2,7 +2,7 @@
 
 from . import _imports as _imports
 from ._checkpoints import restore_old_paths
-from .caution import CautiousManifold
+from .caution import CautiousManifold, Rule
 from .checks import Check, check_gradient, check_hessian, check_retraction
 from .manifolds import (
     Ball,
@@ -28,6 +28,7 @@ from .optim import (
     Atlas,
     AtlasStats,
     Cautious,
+    RuleOptimizer,
 )
 from .solvers import LeastSquaresResult, Result, Status, hessian, least_squares, minimize
 from .weights import constrain, constraints, project, unconstrain, violations
@@ -57,6 +58,8 @@ __all__ = [
     "PositiveDefinite",
     "Result",
     "Rotations",
+    "Rule",
+    "RuleOptimizer",
     "Simplex",
     "SpectralBall",
     "SpectralSphere",

@@ -14,6 +14,9 @@ _MOVED = {
     "manifolds.foreign.Stereographic": "manifolds.foreign.stereographic.Stereographic",
     "manifolds.foreign.SubspaceSphere": "manifolds.foreign.subspace_sphere.SubspaceSphere",
     "optim.constraints.Constraint": "weights.records.Constraint",
+    "optim.recipes.AdamP": "optim.adam.AdamP",
+    "optim.recipes.AdamW": "optim.adam.AdamW",
+    "optim.recipes.SGDP": "optim.momentum.SGDP",
     "optim.weight.Weight": "weights.weight.Weight",
 }
 

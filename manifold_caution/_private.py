@@ -5,7 +5,6 @@ A new release of either can break only this file. Numba is imported only when it
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import wraps
 from typing import Any
 
 import torch
@@ -46,23 +45,30 @@ def local_shard(tensor: Any) -> Tensor:
     return tensor._local_tensor
 
 
-def after_parameters_are_copied(hook: Callable[[Tensor, Tensor, dict], None]) -> None:
-    """Call `hook(original, copy, memo)` whenever `deepcopy` copies a Parameter."""
-    plain = nn.Parameter.__deepcopy__
+def with_shard(like: Any, shard: Tensor) -> Tensor:
+    """Return a DTensor with this shard. `from_local` would move an offloaded one to the device."""
+    from torch.distributed.tensor import DTensor
 
-    @wraps(plain)
-    def __deepcopy__(self: nn.Parameter, memo: dict) -> nn.Parameter:
-        hook(self, copied := plain(self, memo), memo)
-        return copied
+    meta = like._spec.tensor_meta._replace(dtype=shard.dtype)
+    spec = type(like._spec)(like.device_mesh, like.placements, meta)
+    return DTensor(shard, spec, requires_grad=False)
 
-    nn.Parameter.__deepcopy__ = __deepcopy__  # type: ignore[assignment]
+
+def flattened_modules(param: Tensor) -> list[tuple[nn.Module, str]]:
+    """Return the modules and the names of the parameters that FSDP1 has joined into this one."""
+    return [(info.module, info.param_name) for info in getattr(param, "_param_infos", ())]
+
+
+def is_flattened(param: Tensor) -> bool:
+    """Whether FSDP1 has made this parameter a piece of a flat one."""
+    return getattr(param, "_fsdp_flattened", False)
 
 
 # Modules.
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
+    return vars(module).get("_parameters", {})  # which a module lacks until its `__init__`
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
@@ -95,6 +101,11 @@ _HOOKS = [
 ]
 
 
+def has_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether `Optimizer.__init__` has run. A wrapper around another optimizer often skips it."""
+    return all(hasattr(optimizer, name) for name in _HOOKS)
+
+
 def share_hooks(owner: torch.optim.Optimizer, other: torch.optim.Optimizer) -> None:
     """Give `other` the very hooks of `owner`, to which its own are added."""
     for name in _HOOKS:
@@ -118,6 +129,10 @@ def hooks_set_aside(optimizer: Any, action: str) -> Iterator[list[list[Callable]
             hooks.update(entries)
 
 
+def is_only_hook(handle: Any) -> bool:
+    return len(handle.hooks_dict_ref()) == 1
+
+
 def step_without_hooks(optimizer: Any) -> None:
     optimizer._opt_called = True  # or a scheduler would warn that it came first
     step = type(optimizer).step
@@ -129,8 +144,11 @@ def step_without_hooks(optimizer: Any) -> None:
 NO_REFERENCE_COUNTS = {"_nrt": False}
 
 
-def cached_on_disk(dispatcher: Any) -> Any:
-    """Do what Numba's `cache=True` does, but compile afresh if the cache cannot be used."""
+def cached_on_disk(dispatcher: Any, stamp: str) -> Any:
+    """Do what Numba's `cache=True` does, but compile afresh if the cache cannot be used.
+
+    What was cached under another `stamp` is out of date.
+    """
     from numba.core.caching import FunctionCache
 
     class Cache(FunctionCache):
@@ -149,4 +167,39 @@ def cached_on_disk(dispatcher: Any) -> Any:
     if hasattr(dispatcher, "py_func"):  # with NUMBA_DISABLE_JIT it is a plain function
         with suppress(RuntimeError):  # no folder is writable
             dispatcher._cache = Cache(dispatcher.py_func)
+            dispatcher._cache._cache_file._source_stamp = stamp
     return dispatcher
+
+
+def entry_point(dispatcher: Any, *examples: Any) -> int:
+    """Compile a function that returns nothing for arguments like these, and return its address."""
+    types = tuple(map(dispatcher.typeof_pyval, examples))
+    dispatcher.compile(types)
+    compiled = dispatcher.overloads[types]
+    return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_cfunc_wrapper_name)
+
+
+def call_at() -> Any:
+    """Return `call(address, arguments)`, by which compiled code calls an `entry_point`."""
+    from llvmlite import ir
+    from numba import types
+    from numba.core import cgutils
+    from numba.extending import intrinsic
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        arguments = cgutils.unpack_tuple(builder, values[1])
+        kind = ir.FunctionType(context.get_value_type(types.none), [a.type for a in arguments])
+        return builder.call(builder.inttoptr(values[0], kind.as_pointer()), arguments)
+
+    return intrinsic(lambda context, address, arguments: (types.none(address, arguments), build))
+
+
+def pointer_at() -> Any:
+    """Return `pointer(address)`, by which compiled code turns an integer into a pointer."""
+    from numba import types
+    from numba.extending import intrinsic
+
+    def build(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[0], context.get_value_type(types.voidptr))
+
+    return intrinsic(lambda context, address: (types.voidptr(address), build))

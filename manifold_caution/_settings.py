@@ -75,3 +75,8 @@ def geometry_settings() -> Iterator[None]:
     """The settings under which weights are moved: full precision, and no autograd."""
     with torch.no_grad(), full_precision():
         yield
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work for this device is being recorded in a CUDA graph, and not run."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -38,6 +38,16 @@ def _seeded():
 
 
 @pytest.fixture
+def kernel_runs(monkeypatch):
+    """List the steps that the CPU's kernel takes."""
+    from manifold_caution.kernels.cpu import Kernel
+
+    calls, run = [], Kernel.run
+    monkeypatch.setattr(Kernel, "run", lambda *args: calls.append(None) or run(*args))
+    return calls
+
+
+@pytest.fixture
 def data():
     if "MANIFOLD_CAUTION_DATA" not in os.environ:
         pytest.skip("needs outside data: see docs/benchmarks.md")

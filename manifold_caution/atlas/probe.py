@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ..caution import CautiousStep
 from ..manifolds.linalg import dot, from_real_view, real_view
-from .cascade import per_problem
 
 _SEED_SPACING = 1_000_003
 """Runs with different seeds share no draw in their first million steps."""
@@ -28,7 +27,7 @@ class Probe:
             real = real_view(space.used(space.x))
             bits = torch.randint(
                 2,
-                real.shape[cautious.batch_dims :],
+                real.shape[cautious.parts.batch_dims :],
                 generator=generator,
                 dtype=torch.int8,
                 device="cpu",
@@ -39,10 +38,15 @@ class Probe:
     def estimate(self, hessians: Sequence[Tensor]) -> Tensor:
         """Return the signed estimate for each problem, from the Riemannian Hessian's products."""
         terms = [
-            per_problem(dot(v, cautious.space.sharp(image), 0), cautious.batch_dims)
+            cautious.parts.total(dot(v, cautious.space.sharp(image), 0))
             for cautious, v, image in zip(self._steps, self.vectors, hessians, strict=True)
         ]
-        return torch.stack([term.cpu().double() for term in terms]).sum(0)
+        return total_on_host(terms)
+
+
+def total_on_host(terms: Sequence[Tensor]) -> Tensor:
+    """Add up like tensors in double precision, after one wait for their device."""
+    return torch.stack([term.to(terms[0].device) for term in terms]).cpu().double().sum(0)
 
 
 def is_due(step: int, probe_every: int | None) -> bool:

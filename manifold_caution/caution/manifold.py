@@ -10,7 +10,7 @@ from .._arguments import require
 from .._settings import full_precision
 from ..manifolds import Plugged, PointMap, TangentSpace
 from ..manifolds.linalg import all_finite, working_dtype
-from .masks import Mask, parse_mask
+from .masks import AUTO, TANGENT, Mask, MaskChoice, parse_mask
 from .step import CautiousStep
 
 
@@ -31,15 +31,14 @@ class CautiousManifold(Plugged):
     def __init__(
         self,
         manifold: geoopt.Manifold,
-        mask: Mask = "auto",
+        mask: MaskChoice = AUTO,
         projection: PointMap | None = None,
         retraction: str | PointMap | None = None,
     ) -> None:
         super().__init__(manifold, projection, retraction)
-        mask = parse_mask(mask)
-        inherits = mask == "auto" and isinstance(manifold, CautiousManifold)
-        self.mask: Mask = manifold.mask if inherits else mask
-        self.resolve_mask("tangent")
+        inherited = manifold.mask if isinstance(manifold, CautiousManifold) else AUTO
+        self.mask: MaskChoice = own.choice if (own := parse_mask(mask)) else inherited
+        self.resolve_mask(TANGENT)
 
     def direction(self, x: Any, update: Any, grad: Any) -> Any:
         """Return α·M ⊙ u⊥, the masked update, which is tangent at `x`.
@@ -67,7 +66,7 @@ class CautiousManifold(Plugged):
         space = self.at(self.widen(x))
         update = _vector_like(space.x, self.pack(update, "update"), "update")
         grad = _vector_like(space.x, self.pack(grad, "grad"), "grad")
-        step = CautiousStep(space, self.resolve_mask("tangent"))
+        step = CautiousStep(space, self.resolve_mask(TANGENT))
         return space, step.direction(space.coordinates(update), grad)
 
     def widen(self, x: Tensor) -> Tensor:
@@ -77,8 +76,8 @@ class CautiousManifold(Plugged):
 
     def resolve_mask(self, fallback: Mask) -> Mask:
         """Return the mask to use, given the one that an optimizer or solver asks for."""
-        mask = fallback if self.mask == "auto" else self.mask
-        if mask == "householder" and not self.has_householder_frame:
+        mask = fallback if self.mask == AUTO else parse_mask(self.mask) or fallback
+        if mask.needs_frame and not self.has_householder_frame:
             raise ValueError(f'{self.geometry!r} has no Householder frame. Use mask="tangent".')
         return mask
 

@@ -6,16 +6,19 @@ only where a stage needs a sum over several segments, as α does.
 """
 
 import math
-from typing import Any
+from collections.abc import Generator
+from functools import cache
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 import torch
-from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from .._private import call_at, entry_point, pointer_at
+from ..caution import Averages
 from ..caution.masks import MAX_ALPHA
-from .jit import inlined, jit, parallel, uncounted
+from .jit import cached, inlined, parallel, uncounted
 from .plan import (
     ADAM,
     AMBIENT,
@@ -26,8 +29,10 @@ from .plan import (
     SPHERE,
     STEPPED,
     UNMASKED,
-    Plan,
-    Rule,
+    Addresses,
+    Rates,
+    Recipe,
+    Target,
 )
 from .threads import SMALLEST_THREADED, numba_threads
 
@@ -41,6 +46,38 @@ SEGMENT = 16384
 MEASURE, PROPOSE, VOTE, APPLY = 1, 2, 4, 8
 # The sums kept for each segment. M is the masked update, and NORM its norm. HAS_VOTED is a flag.
 XX, XG, GG, XU, XM, NORM, KEPT, VOTERS, HAS_VOTED, COLUMNS = range(10)
+
+
+class Rule(NamedTuple):
+    """`Averages`, with the factor on √second that corrects its bias."""
+
+    kind: int
+    scale: float
+    beta1: float
+    gain: float
+    carry: float
+    direct: float
+    beta2: float
+    eps: float
+
+
+class Plan(NamedTuple):
+    """One tensor's `Target` and `Rates`: x ← (1 − decay)·x − step_size·α·(M ⊙ u⊥)⊥."""
+
+    geometry: int
+    length: int
+    mask: int
+    step_size: float
+    decay: float
+    norm_rule: int
+    radius: float
+    feed_tangent: bool  # whether the buffers are fed g⊥ in place of g
+    eps: float
+    delta: float
+    invariant_decay: float
+
+
+_call, _pointer = call_at(), pointer_at()
 
 
 @inlined
@@ -119,7 +156,7 @@ def _vote(
     return xm, math.sqrt(mm) if mm < math.inf else _long_norm(u), kept, voters
 
 
-@uncounted
+@inlined
 def _long_norm(u: Array) -> float:
     """Return a norm whose square overflows."""
     norm = 0.0
@@ -179,7 +216,11 @@ def _is_orthogonal(sums: Array, length: int, plan: Plan) -> bool:
 def _run(
     thread: int, threads: int, stages: int, work: Work, alpha: float, rule: Rule, plan: Plan
 ) -> None:
-    """Run `stages` on one thread's share of the segments."""
+    """Run `stages` on one thread's share of the segments.
+
+    It is called by its address. Linked into each caller, it would be optimised again there, and its
+    sums would be ordered differently for one thread and for many, and for a cold and a warm cache.
+    """
     all_x, all_g, all_first, all_second, all_u, all_sums, spares = work
     real, count, parts = all_x.dtype.type, len(all_sums), -(-plan.length // SEGMENT)
     rows_pass = parts == 1  # AdamP's test, so far
@@ -217,24 +258,40 @@ def _run(
             if stages != APPLY:
                 sums[XM], sums[NORM], sums[KEPT], sums[VOTERS] = tally
                 sums[HAS_VOTED] = 1
-        if stages & APPLY:
+        if stages & APPLY and plan.step_size:
             a, b = _coefficients(sums, alpha, plan)
             _apply(u, x, first, a, b, rule)
 
 
-@uncounted
-def _sweep_alone(stages: int, work: Work, alpha: float, rule: Rule, plan: Plan) -> None:
-    _run(np.int64(0), np.int64(1), stages, work, alpha, rule, plan)
+@cached
+def _sweep_alone(run: int, stages: int, work: Work, alpha: float, rule: Rule, plan: Plan) -> None:
+    _call(run, (np.int64(0), np.int64(1), stages, work, alpha, rule, plan))
 
 
 @parallel
-def _sweep_in_threads(stages: int, work: Work, alpha: float, rule: Rule, plan: Plan) -> None:
+def _sweep_in_threads(
+    run: int, stages: int, work: Work, alpha: float, rule: Rule, plan: Plan
+) -> None:
     threads = len(work[-1])  # which has a spare segment for each
     for thread in numba.prange(threads):
-        _run(np.int64(thread), threads, stages, work, alpha, rule, plan)
+        _run_share(run, np.int64(thread), threads, stages, work, alpha, rule, plan)
 
 
-@jit
+@uncounted
+def _run_share(
+    run: int,
+    thread: int,
+    threads: int,
+    stages: int,
+    work: Work,
+    alpha: float,
+    rule: Rule,
+    plan: Plan,
+) -> None:
+    _call(run, (thread, threads, stages, work, alpha, rule, plan))
+
+
+@cached
 def _pool(sums: Array, span: int, stride: int, begin: int, end: int) -> None:
     """Give each run of `span` segments the totals, in some columns, of every `stride`-th one."""
     for point in range(0, len(sums), span):
@@ -248,7 +305,7 @@ def _pool(sums: Array, span: int, stride: int, begin: int, end: int) -> None:
 
 
 @inlined
-def _step(sweep: Any, work: Work, rule: Rule, plan: Plan) -> tuple[float, float]:
+def _step(sweep: Any, run: int, work: Work, rule: Rule, plan: Plan) -> tuple[float, float]:
     x, sums = work[0], work[5]
     one = np.int64(1)  # a literal would have its callee compiled once more
     span = len(sums) // (x.size // plan.length)  # the segments in one point
@@ -256,11 +313,11 @@ def _step(sweep: Any, work: Work, rule: Rule, plan: Plan) -> tuple[float, float]
         sums[segment, HAS_VOTED] = 0
     stages = one * (MEASURE * plan.feed_tangent | PROPOSE | VOTE)
     if plan.feed_tangent and span > 1:
-        sweep(one * MEASURE, work, 1.0, rule, plan)
+        sweep(run, one * MEASURE, work, 1.0, rule, plan)
         _pool(sums, span, one, one * XX, one * GG)
         stages -= MEASURE
     if plan.geometry == INVARIANT or (plan.geometry == SPHERE and span > 1):
-        sweep(one * PROPOSE, work, 1.0, rule, plan)
+        sweep(run, one * PROPOSE, work, 1.0, rule, plan)
         _pool(sums, span, one, one * (XU if plan.feed_tangent else XX), one * XM)
         stages -= PROPOSE
     if plan.geometry == INVARIANT:
@@ -273,85 +330,124 @@ def _step(sweep: Any, work: Work, rule: Rule, plan: Plan) -> tuple[float, float]
             _pool(sums, len(sums), span, one * XX, one * XM)
             span, spheres = len(sums), _is_orthogonal(sums[0], x.size, plan)
         geometry, decay = (SPHERE, plan.invariant_decay) if spheres else (FLAT, plan.decay)
-        plan = Plan(geometry, plan.length, plan.mask, plan.step_size, decay, *plan[5:])
+        plan = Plan(
+            geometry, plan.length, plan.mask, plan.step_size, decay, plan.norm_rule, plan.radius,
+            plan.feed_tangent, plan.eps, plan.delta, plan.invariant_decay,
+        )  # fmt: skip
     if stages:
-        sweep(stages, work, 1.0, rule, plan)
+        sweep(run, stages, work, 1.0, rule, plan)
     if plan.geometry == SPHERE and span > 1:
         _pool(sums, span, one, one * XM, one * KEPT)
     kept = voters = 0.0
     for segment in range(len(sums)):
         kept, voters = kept + sums[segment, KEPT], voters + sums[segment, VOTERS]
     alpha = 1.0 if plan.mask == UNMASKED else min(max(voters, 1) / max(kept, 1), MAX_ALPHA)
-    sweep(one * APPLY, work, alpha, rule, plan)
+    sweep(run, one * APPLY, work, alpha, rule, plan)
     return kept, voters
-
-
-@intrinsic
-def _pointer(context: Any, address: Any) -> Any:
-    def cast(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], context.get_value_type(numba.types.voidptr))
-
-    return numba.types.voidptr(address), cast
 
 
 @inlined
 def _step_each(
-    sweep: Any,
-    table: Array,
-    scratch: tuple[Array, Array, Array],
-    counts: Array,
-    rule: Rule,
-    plan: Plan,
+    sweep: Any, run: int, tables: tuple, scratch: tuple, kinds: tuple, averages: tuple, rates: tuple
 ) -> None:
-    """Step each tensor of the `table`, whose rows hold four addresses, a size and a place."""
+    """Step the `chosen` tensors, and leave their masks' counts."""
+    chosen, addresses, shapes, radii, counts = tables
     update, sums, spares = scratch
-    for k in range(len(table)):
-        x_at, g_at, first_at, second_at, size, place = table[k]
-        length = size if plan.geometry == FLAT else plan.length
-        x = numba.carray(_pointer(x_at), size, update.dtype)
-        g = numba.carray(_pointer(g_at), size, update.dtype)
-        first = numba.carray(_pointer(first_at), size, update.dtype)
-        second = numba.carray(_pointer(second_at), size, update.dtype)
-        work = x, g, first, second, update, sums[: size // length * -(-length // SEGMENT)], spares
-        counts[0, place], counts[1, place] = _step(
-            sweep, work, rule, Plan(plan.geometry, length, *plan[2:])
-        )
+    kind, mask = kinds
+    lr, decay, eps, delta, invariant_share = rates
+    for k in chosen:
+        geometry, points, length, norm_rule = shapes[k]
+        size, step_size, scale = points * length, 1.0 if kind == STEPPED else lr, 1.0
+        if kind == ADAM:
+            count = numba.carray(_pointer(addresses[5, k]), 1, np.float32)
+            count[0] += 1
+            step_size /= 1 - averages[0] ** np.float64(count[0])
+            scale /= math.sqrt(1 - averages[4] ** np.float64(count[0]))
+        x = numba.carray(_pointer(addresses[0, k]), size, update.dtype)
+        g = numba.carray(_pointer(addresses[1, k]), size, update.dtype)
+        first = numba.carray(_pointer(addresses[2, k]), size, update.dtype)
+        second = numba.carray(_pointer(addresses[3, k]), size, update.dtype)
+        work = x, g, first, second, update, sums[: points * -(-length // SEGMENT)], spares
+        share = 0.0 if geometry == SPHERE and norm_rule != DRIFT else lr * decay
+        plan = Plan(
+            geometry, length, mask, step_size, share, norm_rule, radii[k], geometry == SPHERE,
+            eps if geometry == INVARIANT else 0.0, delta, share * invariant_share,
+        )  # fmt: skip
+        counts[0, k], counts[1, k] = _step(sweep, run, work, Rule(kind, scale, *averages), plan)
 
 
 # Numba takes longer to read the type of a named tuple than to step a small tensor. The first
 # function never starts the pool of threads, which would fix how processes may be started.
 
 
-@jit
-def _step_alone(table: Array, scratch: tuple, counts: Array, rule: tuple, plan: tuple) -> None:
-    _step_each(_sweep_alone, table, scratch, counts, Rule(*rule), Plan(*plan))
+@cached
+def _step_alone(run: int, *arguments: Any) -> None:
+    tables, scratch, kinds, averages, rates = arguments
+    _step_each(_sweep_alone, run, tables, scratch, kinds, averages, rates)
 
 
-@jit
-def _step_in_threads(table: Array, scratch: tuple, counts: Array, rule: tuple, plan: tuple) -> None:
-    _step_each(_sweep_in_threads, table, scratch, counts, Rule(*rule), Plan(*plan))
+@cached
+def _step_in_threads(run: int, *arguments: Any) -> None:
+    tables, scratch, kinds, averages, rates = arguments
+    _step_each(_sweep_in_threads, run, tables, scratch, kinds, averages, rates)
 
 
-def step(batch: list[tuple[torch.Tensor, ...]], rule: Rule, plan: Plan) -> Array:
-    """Take the step on each (x, g, first, second), which share one order. Return the counts."""
-    dtype = np.float32 if batch[0][0].dtype is torch.float32 else np.float64
-    rows = [
-        (x.data_ptr(), g.data_ptr(), m.data_ptr(), v.data_ptr(), x.numel(), k)
-        for k, (x, g, m, v) in enumerate(batch)
-    ]
-    counts = np.empty((2, len(rows)))
-    for is_large in (False, True):
-        if not (table := [row for row in rows if (row[4] >= SMALLEST_THREADED) == is_large]):
-            continue
-        size = max(row[4] for row in table)
-        length = size if plan.geometry == FLAT else plan.length
-        with numba_threads(size) as threads:
-            sums = np.empty((size // length * -(-length // SEGMENT), COLUMNS), dtype)
-            # The scratch arrays together must take less memory than x. So the end of a large
-            # tensor's update is not stored, and is computed again in a spare segment.
-            spare = min(length, SEGMENT) if size > 8 * SEGMENT else 0
-            stored = max(size - sums.size - (threads + 2) * spare, 0) if spare else size
-            scratch = np.empty(stored, dtype), sums, np.empty((threads, spare), dtype)
-            run = _step_alone if threads == 1 else _step_in_threads
-            run(np.array(table, np.int64), scratch, counts, tuple(rule), tuple(plan))
-    return counts
+@cache
+def _address_of_run(dtype: type) -> int:
+    vector: Array = np.empty(0, dtype)
+    matrix: Array = np.empty((0, 0), dtype)
+    rule = Rule(0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)
+    plan = Plan(0, 0, 0, 0.0, 0.0, 0, 0.0, False, 0.0, 0.0, 0.0)
+    return entry_point(_run, 0, 0, 0, (*[vector] * 5, matrix, matrix), 0.0, rule, plan)
+
+
+def takes(target: Target) -> bool:
+    """Whether the kernel can step this. Each point must be in one piece."""
+    is_round = target.geometry in (FLAT, SPHERE, INVARIANT)
+    return is_round and target.stride == 1 and not numba.config.DISABLE_JIT
+
+
+class Kernel:
+    """The step of some tensors, with all that does not change between steps worked out."""
+
+    def __init__(self, targets: list[Target], recipe: Recipe, addresses: Addresses) -> None:
+        self._dtype: Any = np.float32 if recipe.dtype is torch.float32 else np.float64
+        self._kinds, self._addresses = (recipe.rule, recipe.mask), addresses
+        self._table, self._radii = (
+            np.array(addresses, np.int64),
+            np.array([t.radius for t in targets]),
+        )
+        self._shapes = np.array([(t.geometry, t.points, t.length, t.norm_rule) for t in targets])
+        points, lengths = self._shapes[:, 1], self._shapes[:, 2]
+        sizes, segments = points * lengths, points * -(-lengths // SEGMENT)
+        self._classes: list[Any] = [
+            (np.flatnonzero(c), *(int(a[c].max()) for a in (sizes, segments, lengths)))
+            for c in (sizes < SMALLEST_THREADED, sizes >= SMALLEST_THREADED)
+            if c.any()
+        ]
+
+    def run(
+        self, addresses: Addresses, averages: Averages, rates: Rates
+    ) -> Generator[torch.Tensor, torch.Tensor, Array]:
+        yield from ()  # it takes no shards
+        if addresses != self._addresses:
+            self._addresses, self._table = addresses, np.array(addresses, np.int64)
+        counts, dtype = np.empty((2, len(self._radii))), self._dtype
+        for chosen, size, segments, length in self._classes:
+            with numba_threads(size) as threads:
+                sums = np.empty((segments, COLUMNS), dtype)
+                # The scratch arrays together must take less memory than x. So the end of a large
+                # tensor's update is not stored, and is computed again in a spare segment.
+                spare = min(length, SEGMENT) if size > 8 * SEGMENT else 0
+                stored = max(size - sums.size - (threads + 2) * spare, 0) if spare else size
+                scratch = np.empty(stored, dtype), sums, np.empty((threads, spare), dtype)
+                tables = chosen, self._table, self._shapes, self._radii, counts
+                (_step_alone if threads == 1 else _step_in_threads)(
+                    _address_of_run(dtype),
+                    tables,
+                    scratch,
+                    self._kinds,
+                    tuple(averages),
+                    tuple(rates),
+                )
+        return counts

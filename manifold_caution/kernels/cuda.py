@@ -1,198 +1,259 @@
-"""The fused step on CUDA, in Triton, for float32.
+"""The fused step on CUDA: the tables that `tiles.py` reads, and its launches.
 
-One program takes one row, and each stage is a launch. Between two stages, one reduction totals
-the rows' sums, on the device. Each stage computes the update again, in place of storing it.
+One table holds every tensor's addresses and sizes, so the number of launches does not depend on the
+number of tensors. It is uploaded again only when an address changes.
 """
 
-from typing import Any
+import math
+from collections import defaultdict
+from collections.abc import Generator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..caution import masks
-from . import plan as plans
-from .plan import Plan, Rule
+from .._settings import is_capturing
+from ..caution import Averages
+from . import plan, tiles
+from .plan import Addresses, Rates, Recipe, Target
 
-LONGEST_ROW = 2**16
-"""One program loops over a whole row, so a few longer ones would leave most of the device idle."""
-PIECE = 4096
-"""A tensor that is flat, or one point, is cut into rows of this length."""
+TILE = 2048
+"""The entries of a tile, unless one row is longer."""
+LONGEST_ROW, LONGEST_COLUMN = 8192, 256
+"""A longer point does not fit in registers, and is split into pieces. Columns come 16 to a tile,
+so that each read fills whole sectors of memory."""
+ALIGNMENT = 16
+"""The bytes in one vector load."""
 
-MEASURE, PROPOSE, VOTE, APPLY = map(tl.constexpr, range(4))
-# The sums kept for each row. M is the masked update; FAILED counts rows that fail AdamP's test.
-XX, XG, GG, XU, FAILED, XM, MM, KEPT, VOTERS, SUMS = map(tl.constexpr, range(10))
-ADAM, STEPPED = tl.constexpr(plans.ADAM), tl.constexpr(plans.STEPPED)
-FLAT, INVARIANT = tl.constexpr(plans.FLAT), tl.constexpr(plans.INVARIANT)
-UNMASKED, AMBIENT = tl.constexpr(plans.UNMASKED), tl.constexpr(plans.AMBIENT)
-DRIFT, RESTORE = tl.constexpr(plans.DRIFT), tl.constexpr(plans.RESTORE)
-MAX_ALPHA = tl.constexpr(masks.MAX_ALPHA)
-
-
-@triton.jit
-def _is_orthogonal(xx, xg, gg, eps, threshold):
-    """AdamP's test: whether the gradient is nearly orthogonal to a point."""
-    norms = tl.maximum(tl.sqrt_rn(xx), eps) * tl.maximum(tl.sqrt_rn(gg), eps)
-    return tl.abs(xg) / norms < threshold
+_ROW, _BLOCK = tiles.ROW.value, 128
+_MEASURE, _PROPOSE, _VOTE, _APPLY = range(4)
+_OPTIONS = {"enable_fp_fusion": True}  # Triton warns unless it is told, since its default changes
+_DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
-@triton.jit
-def stage_kernel(
-    x_ptr, g_ptr, first_ptr, second_ptr, sums_ptr, totals_ptr, size, length,
-    beta1, gain, carry, direct, beta2, gain2, scale, rule_eps,
-    step_size, decay, radius, eps, row_threshold, whole_threshold, invariant_decay,
-    STAGE: tl.constexpr, KIND: tl.constexpr, GEOMETRY: tl.constexpr, MASK: tl.constexpr,
-    NORM_RULE: tl.constexpr, WHOLE: tl.constexpr, FEED_TANGENT: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    sums = sums_ptr + row * SUMS
+def takes(target: Target) -> bool:
+    """Whether the kernel can step this. A hyperbolic point must fit in one tile."""
+    return target.geometry not in (plan.BALL, plan.LORENTZ) or not _is_split(target)
 
-    # What the earlier stages found: whether this row is on a sphere, and that sphere's sums.
-    by_rows, spherical = tl.full((), not WHOLE, tl.int1), tl.full((), GEOMETRY != FLAT, tl.int1)
-    if GEOMETRY == INVARIANT and STAGE > PROPOSE:
-        by_rows = tl.load(totals_ptr + FAILED) == 0
-        whole = _is_orthogonal(
-            tl.load(totals_ptr + XX),
-            tl.load(totals_ptr + XG),
-            tl.load(totals_ptr + GG),
-            eps,
-            whole_threshold,
+
+def _is_split(target: Target) -> bool:
+    longest = LONGEST_ROW if target.stride == 1 else LONGEST_COLUMN
+    return target.geometry == plan.FLAT or target.spans_shards or target.length > longest
+
+
+class Tiling(NamedTuple):
+    """What the tensors of one launch share."""
+
+    geometry: int
+    norm_rule: int
+    axis: int
+    split: bool
+    tile: int
+    vector: int
+
+    def stages(self, mask: int) -> tuple[int, ...]:
+        if self.geometry == plan.INVARIANT:
+            return _PROPOSE, _VOTE, _APPLY
+        if self.geometry == plan.SPHERE and self.split:
+            return _MEASURE, _PROPOSE, _VOTE, _APPLY
+        return (_APPLY,) if mask == plan.UNMASKED else (_VOTE, _APPLY)
+
+
+def _tiling(target: Target, vector: int) -> tuple[Tiling, int]:
+    """Return how a target is cut into tiles, and the width of each point or piece in them."""
+    split, width = _is_split(target), triton.next_power_of_2(max(target.length, 1))
+    if target.stride == 1:
+        width = TILE if split else width
+        axis, tile, run = 1, max(TILE, width), target.length
+    else:
+        width = LONGEST_COLUMN if split else width
+        axis, tile, run = 0, 16 * LONGEST_COLUMN, target.stride
+    vector = 1 if run % vector else vector
+    return Tiling(target.geometry, target.norm_rule, axis, split, tile, vector), width
+
+
+class Launch(NamedTuple):
+    tiling: Tiling
+    members: list[int]
+    owners: Tensor
+    widths: int
+
+
+class Kernel:
+    """The step of some tensors, with all that does not change between steps worked out."""
+
+    def __init__(self, targets: list[Target], recipe: Recipe, addresses: Addresses) -> None:
+        self._recipe, self._addresses = recipe, addresses
+        self._vector = ALIGNMENT // recipe.dtype.itemsize
+        self._rows = np.zeros((len(targets), _ROW), np.int64)
+        self._captured: list[Any] = []
+        """What CUDA graphs read when they are replayed."""
+        aligned = self._are_aligned(addresses)[0]
+        tilings = [
+            _tiling(t, self._vector if a else 1) for t, a in zip(targets, aligned, strict=True)
+        ]
+        widths = np.array([width for _, width in tilings])
+        points, lengths, strides = np.array([(t.points, t.length, t.stride) for t in targets]).T
+        self._rows.T[tiles.POINTS.value : tiles.WIDTH.value + 1] = points, lengths, strides, widths
+        pieces = -(-lengths // widths)
+        programs = -(-points // ([tiling.tile for tiling, _ in tilings] // widths)) * pieces
+        self._launches = self._plan_launches([tiling for tiling, _ in tilings], programs)
+        self._plan_records(targets, pieces, programs)
+        scalars = np.zeros((len(targets), _ROW), np.float32)
+        scalars[:, :3] = [(t.radius, t.length**0.5, t.whole_size**0.5) for t in targets]
+        self._scalars = self._upload(scalars)
+        self._spare: Tensor | None = None
+        self._set_addresses(addresses)
+        with self._on_device():  # so that a failure to compile comes before any change
+            for work in self._work.values():
+                for launch, constants in work:
+                    tiles.stage.warmup(*self._arguments(launch), **constants, grid=(1,))
+
+    def _plan_launches(self, tilings: list[Tiling], programs: np.ndarray) -> list[Launch]:
+        found, launches = defaultdict(list), []
+        for tensor, tiling in enumerate(tilings):
+            found[tiling].append(tensor)
+        for tiling, members in found.items():
+            counts = programs[members]
+            self._rows[members, tiles.FIRST_PROGRAM.value] = counts.cumsum() - counts
+            owners = self._upload(np.repeat(np.array(members, np.int32), counts))
+            widths = int(np.bitwise_or.reduce(self._rows[members, tiles.WIDTH.value]))
+            launches.append(Launch(tiling, members, owners, widths))
+        return launches
+
+    def _plan_records(
+        self, targets: list[Target], pieces: np.ndarray, programs: np.ndarray
+    ) -> None:
+        """Lay out the records: those of tiles and pieces, of split points, and of tensors.
+
+        The points that span shards come last of theirs, so that one message holds all that the
+        shards must add up.
+        """
+        points, index = self._rows[:, tiles.POINTS.value], np.arange(len(targets))
+        pooled = np.array([t.geometry != plan.FLAT and _is_split(t) for t in targets])
+        shared = np.array([t.spans_shards for t in targets])
+        own = np.where(pooled, points * pieces, programs)
+        sizes = np.stack([own, points * (pooled & ~shared), points * shared, np.ones_like(own)])
+        starts = sizes.cumsum().reshape(sizes.shape) - sizes
+        first_point = np.where(shared, starts[2], starts[1])
+        self._rows.T[tiles.OWN_RECORDS.value : tiles.TENSOR_RECORD.value + 1] = (
+            starts[0], first_point, starts[3]
+        )  # fmt: skip
+        self._records = torch.zeros(
+            int(sizes.sum()), _ROW, dtype=torch.float32, device=self._recipe.device
         )
-        spherical = by_rows | whole
-        decay = tl.where(spherical, invariant_decay, decay)
-    xx = tl.where(by_rows, tl.load(sums + XX), tl.load(totals_ptr + XX))
-    xg = tl.where(by_rows, tl.load(sums + XG), tl.load(totals_ptr + XG))
-    xu = tl.where(by_rows, tl.load(sums + XU), tl.load(totals_ptr + XU))
-    root = tl.sqrt_rn(xx)
-    radial = spherical & (xx != 0)
-    inverse = 1 / tl.where(radial, (root + eps) * (root + eps), 1.0)
-    g_radial, u_radial = tl.where(radial, xg * inverse, 0.0), tl.where(radial, xu * inverse, 0.0)
+        self._shared = self._records[starts[2, 0] :]
+        self._counts = self._records[starts[3, 0] :, tiles.KEPT.value : tiles.VOTERS.value + 1].T
 
-    # The new point is x + shrink·x + move·M ⊙ u⊥.
-    shrink, move = -decay, -step_size
-    if STAGE == APPLY:
-        xm = tl.where(by_rows, tl.load(sums + XM), tl.load(totals_ptr + XM))
-        mm = tl.where(by_rows, tl.load(sums + MM), tl.load(totals_ptr + MM))
-        if MASK != UNMASKED:
-            kept, voters = tl.load(totals_ptr + KEPT), tl.load(totals_ptr + VOTERS)
-            move *= tl.minimum(tl.maximum(voters, 1.0) / tl.maximum(kept, 1.0), MAX_ALPHA)
-            shrink -= tl.where(radial, move * xm * inverse, 0.0)  # the projection after the mask
-        if NORM_RULE != DRIFT:
-            square = (1 + shrink) * ((1 + shrink) * xx + 2 * move * xm) + move * move * mm
-            restores = spherical & (square != 0)
-            square = tl.where(restores, square, 1.0)
-            # Written so that a square that overflows gives NaN, and not zero.
-            factor = (radius if NORM_RULE == RESTORE else root) * tl.sqrt_rn(square) / square
-            shrink = tl.where(restores, (1 + shrink) * factor - 1, shrink)
-            move = tl.where(restores, move * factor, move)
+        tensor = np.repeat(index, points * pooled)
+        point = np.arange(len(tensor)) - np.searchsorted(tensor, tensor)
+        of_points = starts[0, tensor] + point * pieces[tensor], pieces[tensor]
+        of_tensors = np.where(pooled, first_point, starts[0]), np.where(pooled, points, own)
+        self._pools = [
+            (self._upload(np.stack(segments, 1)), _chunk(segments[1]))
+            for segments in (
+                (*of_points, first_point[tensor] + point, tensor),
+                (*of_tensors, starts[3], np.full_like(index, -1)),
+            )
+            if len(segments[0])
+        ]
 
-    a = tl.zeros((BLOCK,), tl.float32)
-    b = tl.zeros((BLOCK,), tl.float32)
-    c = tl.zeros((BLOCK,), tl.float32)
-    d = tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, length, BLOCK):
-        columns = start + tl.arange(0, BLOCK)
-        at = row * length + columns
-        inside = (columns < length) & (at < size)
-        x, g = tl.load(x_ptr + at, inside, 0.0), tl.load(g_ptr + at, inside, 0.0)
-        u = tl.zeros((BLOCK,), tl.float32)
-        if STAGE != MEASURE:
-            fed = g - g_radial * x if FEED_TANGENT else g
-            first = tl.load(first_ptr + at, inside, 0.0)
-            if KIND == STEPPED:
-                u = x - first
-            else:
-                if STAGE == PROPOSE:
-                    first = beta1 * first + gain * fed
-                    tl.store(first_ptr + at, first, inside)
-                u = carry * first + direct * fed
-            if KIND == ADAM:
-                second = tl.load(second_ptr + at, inside, 1.0)
-                if STAGE == PROPOSE:
-                    second = beta2 * second + gain2 * fed * fed
-                    tl.store(second_ptr + at, second, inside)
-                u = u / (tl.sqrt_rn(second) * scale + rule_eps)
-        if STAGE <= PROPOSE:
-            a, b, c, d = a + x * x, b + x * g, c + g * g, d + x * u
+    def _upload(self, array: np.ndarray) -> Tensor:
+        """Copy an array to the device without waiting for the work that is queued there."""
+        if self._recipe.device.type == "cpu":
+            return torch.from_numpy(array.copy())
+        return torch.from_numpy(array).pin_memory().to(self._recipe.device, non_blocking=True)
+
+    def _on_device(self) -> AbstractContextManager:
+        device = self._recipe.device
+        return nullcontext() if device.type == "cpu" else torch.cuda.device(device)
+
+    @staticmethod
+    def _are_aligned(addresses: Addresses) -> tuple[np.ndarray, np.ndarray]:
+        """Return whether each weight and its state are aligned, and whether its gradient is."""
+        x, grad, first, second, shown, _ = np.array(addresses, np.int64) % ALIGNMENT == 0
+        return x & first & second & shown, grad
+
+    def _set_addresses(self, addresses: Addresses) -> None:
+        self._addresses, self._rows.T[: len(addresses)] = addresses, addresses
+        if is_capturing(self._recipe.device):
+            # A graph copies from the same host memory at each replay, and no such memory can be
+            # allocated now.
+            assert self._spare is not None
+            self._spare.numpy()[:] = self._rows
+            self._table = self._spare.to(self._recipe.device, non_blocking=True, copy=True)
+            self._captured, self._spare = [*self._captured, (self._spare, self._table)], None
         else:
-            masked = u - u_radial * x
-            proposed = u if MASK == AMBIENT else masked
-            gradient = g if MASK == AMBIENT else g - g_radial * x
-            votes = inside & (proposed != 0) & (gradient != 0)
-            agrees = (votes & ((proposed > 0) == (gradient > 0))).to(tl.float32)
-            if MASK != UNMASKED:
-                masked *= agrees  # which keeps a NaN, where a selection would not
-            if STAGE == VOTE:
-                a = a + x * masked
-                b = b + masked * masked
-                c = c + agrees
-                d = d + votes.to(tl.float32)
-            else:
-                tl.store(
-                    (first_ptr if KIND == STEPPED else x_ptr) + at,
-                    x + (shrink * x + move * masked),
-                    inside,
-                )
+            self._table = self._upload(self._rows)
+        aligned, grad_aligned = self._are_aligned(addresses)
+        rule, mask, dtype, _ = self._recipe
+        self._work: dict[int, list[tuple[Launch, dict[str, Any]]]] = {}
+        for stage in (_MEASURE, _PROPOSE, _VOTE, _APPLY):
+            for launch in (each for each in self._launches if stage in each.tiling.stages(mask)):
+                geometry, norm_rule, axis, split, tile, vector = launch.tiling
+                vector = vector if aligned[launch.members].all() else 1
+                constants = {
+                    "STAGE": stage, "RULE": rule, "MASK": mask, "DTYPE": _DTYPES[dtype],
+                    "GEOMETRY": geometry, "NORM_RULE": norm_rule, "AXIS": axis, "SPLIT": split,
+                    "TILE": tile, "WIDTHS": launch.widths, "VECTOR": vector,
+                    "GRAD_VECTOR": vector if grad_aligned[launch.members].all() else 1,
+                    "num_warps": _warps(tile, vector), **_OPTIONS,
+                }  # fmt: skip
+                self._work.setdefault(stage, []).append((launch, constants))
 
-    if STAGE == VOTE:
-        tl.store(sums + XM, tl.sum(a))
-        tl.store(sums + MM, tl.sum(b))
-        tl.store(sums + KEPT, tl.sum(c))
-        tl.store(sums + VOTERS, tl.sum(d))
-    elif STAGE <= PROPOSE:
-        tl.store(sums + XU, tl.sum(d))
-        # After a measurement these stay as they are, so that every stage feeds the same g⊥.
-        if STAGE == MEASURE or not FEED_TANGENT:
-            tl.store(sums + XX, tl.sum(a))
-            tl.store(sums + XG, tl.sum(b))
-            tl.store(sums + GG, tl.sum(c))
-        if GEOMETRY == INVARIANT:
-            passes = _is_orthogonal(tl.sum(a), tl.sum(b), tl.sum(c), eps, row_threshold)
-            tl.store(sums + FAILED, tl.where(passes, 0.0, 1.0))
+    def _arguments(self, launch: Launch) -> tuple[Tensor, ...]:
+        return self._table, launch.owners, self._scalars, self._records
 
+    @property
+    def can_be_captured(self) -> bool:
+        """Whether a step has run since the last capture, and left room for this one's table."""
+        return self._spare is not None
 
-def launches(size: int, rule: Rule, plan: Plan) -> tuple[int, list[Any], list[dict[str, Any]]]:
-    """Return the number of rows, the kernel's scalar arguments, and each launch's constants."""
-    whole = plan.geometry != plans.INVARIANT and plan.length == size
-    length = PIECE if whole else plan.length
-    thresholds = plan.delta / plan.length**0.5, plan.delta / size**0.5
-    scalars = [size, length, *rule[1:6], 1 - rule.beta2, rule.scale, rule.eps]
-    scalars += [plan.step_size, plan.decay, plan.radius, plan.eps]
-    scalars += [*thresholds, plan.invariant_decay]
-    feed_tangent = plan.feed_tangent and rule.kind != plans.STEPPED
-    shared = {
-        "KIND": rule.kind,
-        "GEOMETRY": plan.geometry,
-        "MASK": plan.mask,
-        "NORM_RULE": plan.norm_rule,
-        "WHOLE": whole,
-        "FEED_TANGENT": feed_tangent,
-    }
-    shared["BLOCK"] = min(triton.next_power_of_2(length), 1024)
-    return (
-        -(-size // length),
-        scalars,
-        [{"STAGE": stage, **shared} for stage in range(int(not feed_tangent), 4)],
-    )
+    def run(
+        self, addresses: Addresses, averages: Averages, rates: Rates
+    ) -> Generator[Tensor, Tensor, Tensor]:
+        device = self._recipe.device
+        if is_capturing(device):
+            self._set_addresses(addresses)
+        elif self._spare is None or addresses != self._addresses:
+            self._set_addresses(addresses)  # a captured table is filled only by a replay
+            if self._spare is None:
+                spare = torch.from_numpy(self._rows.copy())
+                self._spare = spare if device.type == "cpu" else spare.pin_memory()
+        tensors, logs = len(self._rows), map(_log, (averages.beta1, averages.beta2))
+        with self._on_device():
+            tiles.prepare[(triton.cdiv(tensors, _BLOCK),)](
+                self._table, self._scalars, tensors, *rates, *averages, 1 - averages.beta2, *logs,
+                RULE=self._recipe.rule, LR_IS_TENSOR=isinstance(rates.lr, Tensor), BLOCK=_BLOCK,
+                **_OPTIONS,
+            )  # fmt: skip
+        for stage, work in self._work.items():
+            with self._on_device():
+                for launch, constants in work:
+                    if programs := len(launch.owners):  # a shard may be empty
+                        tiles.stage[(programs,)](*self._arguments(launch), **constants)
+                for segments, chunk in self._pools if stage != _APPLY else ():
+                    tiles.pool[(len(segments),)](
+                        segments, self._scalars, self._records, CHUNK=chunk, **_OPTIONS
+                    )
+            if stage != _APPLY and (sums := (yield self._shared)) is not self._shared:
+                self._shared.copy_(sums)
+        return self._counts
 
 
-def step(batch: list[tuple[Tensor, ...]], rule: Rule, plan: Plan) -> Tensor | None:
-    """Take the step on each (x, g, first, second), which share one order. Return the counts."""
-    if plan.length > LONGEST_ROW and plan.length != batch[0][0].numel():
-        return None
-    flat = ([t.detach().as_strided((t.numel(),), (1,)) for t in tensors] for tensors in batch)
-    return torch.stack([_step(tensors, rule, plan) for tensors in flat], 1)
+def _warps(tile: int, vector: int) -> int:
+    """Give each thread 16 entries, or 8 if each needs an address and a mask of its own."""
+    return min(tile // (32 * (16 if vector > 1 else 8)), 16)
 
 
-def _step(tensors: list[Tensor], rule: Rule, plan: Plan) -> Tensor:
-    x = tensors[0]
-    if plan.geometry == plans.FLAT:
-        plan = plan._replace(length=x.numel())
-    rows, scalars, stages = launches(x.numel(), rule, plan)
-    sums = x.new_zeros(rows, SUMS.value)
-    with torch.cuda.device_of(x):
-        for constants in stages:
-            totals = sums.sum(0)
-            stage_kernel[(rows,)](*tensors, sums, totals, *scalars, **constants)
-    return totals[KEPT.value :]
+def _chunk(counts: np.ndarray) -> int:
+    """Return how many records `pool` is to read at once."""
+    return 8 if counts.max(initial=0) <= 32 else 512
+
+
+def _log(beta: float) -> float:
+    return math.log(max(beta, 1e-300))

@@ -1,6 +1,8 @@
 """How the CPU kernels are compiled."""
 
+import hashlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -13,16 +15,27 @@ VECTORISED = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
 LEAN = {"no_cfunc_wrapper": True, "no_rewrites": True}
 
 
+def _digest_of_sources() -> str:
+    """Numba watches only a function's own file, though it compiles in constants from others."""
+    package = Path(__file__).parent.parent
+    # Nothing that is compiled imports from the two that are left out.
+    files = (f for f in sorted(package.rglob("*.py")) if f.parent.name not in ("optim", "weights"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+_SOURCES = _digest_of_sources()
+
+
 def _compiler(**options: Any) -> Callable[[Callable], Any]:
-    return lambda function: cached_on_disk(numba.njit(**options)(function))
+    return lambda function: cached_on_disk(numba.njit(**options)(function), _SOURCES)
 
 
-jit = _compiler(**VECTORISED)
 parallel = _compiler(parallel=True)
 inlined = numba.njit(inline="always", **VECTORISED)
 # For a function that allocates nothing. Threads would contend for each slice's reference count.
 uncounted = _compiler(**NO_REFERENCE_COUNTS, **VECTORISED)
 # For code that compares with NaN and infinity, or depends on the order of its sums.
 cached = _compiler(error_model="numpy", **LEAN)
-# For a function that only compiled code calls, and that is cached as part of its caller.
-internal = numba.njit(no_cpython_wrapper=True, **LEAN, **VECTORISED)
+# For a function that only compiled code calls, and that is cached as part of its caller. Unless it
+# is inlined, a cold process calls its first copy and a warm one the caller's, whose sums differ.
+internal = numba.njit(no_cpython_wrapper=True, forceinline=True, **LEAN, **VECTORISED)

@@ -1,6 +1,12 @@
-"""What a fused step is to do to one tensor, in plain numbers that any backend can take."""
+"""What a fused step is to do, in plain numbers that either backend can take."""
 
-from typing import NamedTuple
+from collections.abc import Generator
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..caution import Averages
 
 # How the update u comes from the gradient g and the buffers `first` and `second`.
 ADAM = 0  # the buffers are Adam's moments
@@ -9,9 +15,10 @@ STEPPED = 2  # another optimizer has left x − u in `first`, and the new point 
 
 # The geometry.
 FLAT = 0
-SPHERE = 1  # each run of `length` coordinates is a point
-INVARIANT = 2  # AdamP's test picks spheres of `length` coordinates, one sphere, or flat space
-
+SPHERE = 1
+INVARIANT = 2  # AdamP's test picks a sphere for each point, one sphere, or flat space
+BALL = 3  # Poincaré's
+LORENTZ = 4
 
 # The mask.
 UNMASKED = 0
@@ -24,33 +31,64 @@ KEEP = 1  # it is as before the step
 RESTORE = 2  # it is the `radius`
 
 
-class Rule(NamedTuple):
-    """first ← β₁·first + gain·g, and u = (carry·first + direct·g) / (√second·scale + eps).
-
-    Only `ADAM` has `second`, and the division.
-    """
-
-    kind: int
-    beta1: float = 0.0
-    gain: float = 0.0
-    carry: float = 1.0
-    direct: float = 0.0
-    beta2: float = 0.0
-    scale: float = 1.0
-    eps: float = 0.0
-
-
-class Plan(NamedTuple):
-    """x ← (1 − decay)·x − step_size·α·M ⊙ u⊥, and then each sphere's `norm_rule`."""
+class Target(NamedTuple):
+    """One tensor that fills a block of memory, or this process's shard of one."""
 
     geometry: int
-    length: int  # of one point. `FLAT` has none, and takes tensors of any sizes
-    mask: int
-    step_size: float
-    decay: float
+    points: int
+    length: int
+    """The entries of one point. A flat tensor is one point."""
+    stride: int = 1
+    """The distance between a point's entries, which is 1 for a row. That many points interleave."""
     norm_rule: int = DRIFT
     radius: float = 1.0
-    feed_tangent: bool = False  # whether the buffers are fed g⊥ in place of g
-    eps: float = 0.0  # `INVARIANT`: what it adds to norms
-    delta: float = 0.0  # `INVARIANT`: the test's threshold
-    invariant_decay: float = 0.0  # `INVARIANT`: the decay if the test finds spheres
+    """On `BALL` and `LORENTZ`, geoopt's k."""
+    whole_size: int = 0
+    """The entries of all the shards together."""
+    spans_shards: bool = False
+    """Whether each point has entries in every shard."""
+
+
+class Recipe(NamedTuple):
+    """What all the targets of one kernel share."""
+
+    rule: int
+    mask: int
+    dtype: torch.dtype
+    """That of the gradients. In half precision, `shown` has it too, and all else is single."""
+    device: torch.device
+
+
+class Addresses(NamedTuple):
+    """Where each target's tensors are, all in one memory order. An unused list may repeat `x`."""
+
+    x: list[int]
+    grad: list[int]
+    first: list[int]
+    second: list[int]
+    shown: list[int]
+    """The weight in half precision, of which `x` is the master copy."""
+    step: list[int]
+    """`ADAM`'s count of steps, in float32, which the kernel advances."""
+
+
+class Rates(NamedTuple):
+    """x ← (1 − lr·decay)·x − lr·α·(M ⊙ u⊥)⊥. A `STEPPED` update has its rate in it already."""
+
+    lr: float | Tensor
+    decay: float
+    eps: float = 0.0
+    """What AdamP's test adds to norms."""
+    delta: float = 0.0
+    """That test's threshold."""
+    invariant_share: float = 0.0
+    """The share of the decay that applies if the test finds spheres."""
+
+
+class Kernel(Protocol):
+    """A backend's step for some targets. It is built from (targets, recipe, addresses)."""
+
+    def run(
+        self, addresses: Addresses, averages: Averages, rates: Rates
+    ) -> Generator[Tensor, Tensor, Any]:
+        """Yield what must be summed over the shards, and return the masks' counts: (2, targets)."""

@@ -8,7 +8,7 @@ from .._private import NO_REFERENCE_COUNTS
 from .jit import LEAN, VECTORISED
 
 Array = NDArray[Any]
-OPTIONS = VECTORISED | LEAN | NO_REFERENCE_COUNTS
+OPTIONS = VECTORISED | LEAN | NO_REFERENCE_COUNTS | {"forceinline": True}
 
 
 def dot(w: Array, a: int, b: int) -> float:

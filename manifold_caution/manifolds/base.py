@@ -28,11 +28,13 @@ Initializer = TypeVar("Initializer", bound=Callable[..., None])
 class KernelForm(NamedTuple):
     """A geometry, with its default retraction, in the terms that compiled kernels know."""
 
-    kind: Literal["flat", "sphere", "stiefel", "grassmann"]
+    kind: Literal["flat", "sphere", "stiefel", "grassmann", "ball", "lorentz"]
     radius: float | None = 1.0
     """None if each point keeps its own."""
     drifts: bool = False
     """Whether a step leaves the norm to weight decay."""
+    curvature: Callable[[], Tensor] | None = None
+    """Returns geoopt's k, for the two hyperbolic models."""
 
 
 class Manifold(geoopt.Manifold):
@@ -104,11 +106,16 @@ class Manifold(geoopt.Manifold):
 
     def to_frame(self, x: Tensor, u: Tensor) -> Tensor:
         """Return coordinates of the tangent vector `u` in which the metric is the dot product."""
-        return u
+        return u if self._frame_is_plain else self._at(x).coordinates(u)
 
     def from_frame(self, x: Tensor, c: Tensor) -> Tensor:
         """Return the tangent vector with the coordinates `c`: the inverse of `to_frame`."""
-        return c
+        return c if self._frame_is_plain else self._at(x).vector(c)
+
+    @property
+    def _frame_is_plain(self) -> bool:
+        # A `FramedSpace` gets its coordinates from those two methods, which may call `super()`.
+        return self.has_ambient_coordinates or self._space is FramedSpace
 
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
         """Follow the geodesic from `x` with velocity `u` for unit time."""
@@ -132,7 +139,8 @@ class Manifold(geoopt.Manifold):
         """Return the squared distance. Unlike `dist(x, y) ** 2`, it has a Hessian where x = y."""
         distance = self.dist(x, y, keepdim=True)
         same = (largest((y - x).detach(), self.ndim) == 0) | (distance.detach() == 0)
-        if not same.any():
+        # Under vmap, no branch can depend on a value.
+        if torch.func.debug_unwrap(same, recurse=False) is same and not same.any():
             return self._per_point(distance**2, keepdim)
         # Only the smooth branch may meet the equal points, or the other's NaN would leak.
         x, y = torch.broadcast_tensors(x, y)
@@ -186,6 +194,10 @@ class Manifold(geoopt.Manifold):
             raise TypeError(f"{self!r} is real, and has no points of the dtype {dtype}.")
         points = self._sample(shape, working_dtype(dtype), device)
         return geoopt.ManifoldTensor(self.rounded(points, dtype).contiguous(), manifold=self)
+
+    def placed(self, x: Tensor) -> Tensor:
+        """Return where a weight with the values `x` starts: its nearest point, if it has one."""
+        return self.projx(x)
 
     def rounded(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """Return the point `x` in a lower precision.

@@ -19,6 +19,9 @@ _WIDER = {
     torch.complex32: torch.complex64,
 }
 
+SMALL_SIDE = 32
+"""Above this side, cuSOLVER's SVD can leave its factors orthonormal only to three digits."""
+
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
     """Return the dtype in which geometry is done: single precision at least."""
@@ -120,8 +123,32 @@ def svd(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         )
         stacks = (torch.from_numpy(np.stack(factors)).to(a.device) for factors in found)
         u, s, vh = (stack.reshape(*a.shape[:-2], *stack.shape[1:]) for stack in stacks)
+    if min(a.shape[-2:]) > SMALL_SIDE and not (_is_orthonormal(u) and _is_orthonormal(vh.mH)):
+        u, vh = _polished(u), _polished(vh.mH).mH
+        s = (u.conj() * (finite @ vh.mH)).real.sum(-2).clamp_min(0).cummin(-1).values
     nans = _nan_unless_finite(a)
     return u + nans.unsqueeze(-1), s + nans, vh
+
+
+def _is_orthonormal(q: Tensor) -> bool:
+    """Test a tall matrix on one vector, which costs next to nothing beside its factorization."""
+    z = seeded_normal(q.new_empty(q.shape[-1], 1), seed=0)
+    if q.is_meta or torch.func.debug_unwrap(q, recurse=False) is not q:
+        return True
+    return not (length(q.mH @ (q @ z) - z, 2) > 64 * torch.finfo(q.dtype).eps * z.norm()).any()
+
+
+def _polished(q: Tensor) -> Tensor:
+    """Take two steps of Newton and Schulz's iteration, each of which squares the defect."""
+    for _ in range(2):
+        gram = q.mH @ q
+        q = q - q @ (gram - eye_like(gram)) / 2
+    return q
+
+
+def spectral_norm(a: Tensor) -> Tensor:
+    """Return σ₁ of each matrix, and keep the axes. On a device, its digits need `svd`'s polish."""
+    return torch.linalg.matrix_norm(a, 2, keepdim=True) if a.is_cpu else svd(a)[1][..., :1, None]
 
 
 def eigh(a: Tensor) -> tuple[Tensor, Tensor]:
@@ -162,6 +189,19 @@ def on_columns(method: Method) -> Method:
 def _cholesky_qr(y: Tensor, gram: Tensor) -> Tensor:
     r = torch.linalg.cholesky_ex(gram, upper=True).L
     return y @ torch.linalg.solve_triangular(r, eye_like(gram), upper=True)
+
+
+def orthonormalize_step(y: Tensor) -> Tensor:
+    """Do as `orthonormalize`, for a condition number of at most ε^(−⅓).
+
+    Two passes of Cholesky QR are then accurate (Yamamoto et al., 2015), and the host need not wait.
+    """
+    if y.is_cpu or (y.requires_grad and torch.is_grad_enabled()):
+        return orthonormalize(y)
+    for _ in range(2):
+        r = torch.linalg.cholesky_ex(y.mH @ y, upper=True).L
+        y = torch.linalg.solve_triangular(r, y, upper=True, left=False)
+    return y
 
 
 def orthonormalize_without_waiting(y: Tensor) -> Tensor:

@@ -13,8 +13,10 @@ from .linalg import (
     eye_like,
     is_wide,
     largest,
+    length,
     on_columns,
     orthonormalize,
+    orthonormalize_step,
     skew,
     sym,
     tall,
@@ -87,11 +89,27 @@ class OrthonormalSpace(EmbeddedSpace):
         return HouseholderFrame(enter, leave)
 
     def retract(self, v: Tensor) -> Tensor:
-        y = super().retract(v)
-        if self.manifold.radius is not None:
+        manifold, x = self.manifold, self.x
+        # x + v has the condition number √(1 + ‖v‖²). In a longer step x would be lost in rounding,
+        # and with it the sign of a rotation's determinant.
+        longest = manifold.radius_of(x) * torch.finfo(x.dtype).eps ** (-1 / 3)
+        excess = length(v, 2).clamp_min(longest)
+        if self.retraction in (None, "qr") and type(manifold).retr is Orthonormal.retr:
+            y = orthonormalize_step(tall(self._unit(v, longest, excess)))
+            y = y.mT if is_wide(x) else y
+            y = y if manifold.radius == 1 else y * manifold.radius_of(x)
+        else:
+            y = super().retract(v * (longest / excess))
+        if manifold.radius is not None:
             return y
         radius = self.remembered("radius", self.manifold.radius_of(self.x))
         return y * (radius / self.manifold.radius_of(y))
+
+    def _unit(self, v: Tensor, longest: Tensor | float, excess: Tensor) -> Tensor:
+        """Return x + v, with `v` shortened, at the radius 1."""
+        if self.manifold.radius == 1 and isinstance(longest, float):
+            return torch.addcdiv(self.x, v, excess, value=longest)
+        return (self.x + v * (longest / excess)) / self.manifold.radius_of(self.x)
 
     def hessian_correction(self, egrad: Tensor, v: Tensor) -> Tensor:
         correction = tall(v) @ -sym(self.manifold.overlap(tall(self.x), tall(egrad)))
@@ -130,7 +148,10 @@ class Orthonormal(Manifold):
     @on_columns
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         overlap = self.overlap(x, u)
-        return (x @ -(sym(overlap) if self.basis_matters else overlap)).add_(u)
+        twice, share = (overlap + overlap.mH, 0.5) if self.basis_matters else (overlap, 1)
+        if x.ndim == u.ndim == 2:
+            return torch.addmm(u, x, twice, alpha=-share)
+        return (x @ (twice * -share)).add_(u)
 
     @on_columns
     def retr(self, x: Tensor, u: Tensor) -> Tensor:

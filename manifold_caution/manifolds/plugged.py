@@ -127,6 +127,9 @@ class Plugged(WrappedManifold):
         # The user's retraction may define a smaller set, which a zero step lands on.
         return self.retr(x, torch.zeros_like(x)) if callable(self.retraction) else x
 
+    def placed(self, x: Tensor) -> Tensor:
+        return self.projx(x) if callable(self.retraction) else self.geometry.placed(x)
+
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         if self.projection is None:
             return self.geometry.proju(x, u)

@@ -9,7 +9,7 @@ from torch import Tensor
 from .base import PointMap, options_repr, parse_radius
 from .closed_set import ClosedSet
 from .householder import HouseholderFrame, pole_reflector, reflect
-from .linalg import Lanczos, dot, eigh, is_wide, seeded_normal, tall, unit, widened
+from .linalg import Lanczos, dot, eigh, is_wide, seeded_normal, spectral_norm, tall, unit, widened
 from .matrix_functions import singular_function
 from .space import Memory, TangentSpace
 from .spectral_ball import uniform_contractions
@@ -228,7 +228,8 @@ class SpectralSphere(ClosedSet):
         return kind(self, x, retraction, memory)
 
     def defect(self, x: Tensor) -> Tensor:
-        return (torch.linalg.matrix_norm(x, 2, keepdim=True) / self._radius(x) - 1).abs()
+        norm = spectral_norm(x)
+        return (norm / (self.radius or norm) - 1).abs()
 
     def check_start(self, x: Tensor, name: str, retraction: str | None = None) -> None:
         self._refuse_zero(x, name)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .base import options_repr, parse_radius
 from .closed_set import ConvexSet
-from .linalg import largest, orthonormalize, widened
+from .linalg import largest, orthonormalize, spectral_norm, widened
 from .matrix_functions import singular_function
 from .spectral_cone import SpectralCone, rounding_width
 
@@ -59,7 +59,9 @@ class SpectralBall(ConvexSet):
     @widened
     def projx(self, x: Tensor) -> Tensor:
         # Rebuilt from its SVD, a matrix inside would get rounding noise where it has zeros.
-        inside = self.defect(x.detach().nan_to_num(0, 0, 0)) == 0
+        inside = (
+            torch.linalg.matrix_norm(x.detach().nan_to_num(0, 0, 0), 2, keepdim=True) <= self.radius
+        )
         clipped = singular_function(x, self._clipped, scale=lambda s: s.clamp_min(self.radius))
         return torch.where(inside, x, clipped)
 
@@ -67,7 +69,7 @@ class SpectralBall(ConvexSet):
         return s.clamp_max(self.radius), (s <= self.radius).to(s)
 
     def defect(self, x: Tensor) -> Tensor:
-        return (torch.linalg.matrix_norm(x, 2, keepdim=True) / self.radius - 1).clamp_min(0)
+        return (spectral_norm(x) / self.radius - 1).clamp_min(0)
 
     def _sample(self, shape: tuple[int, ...], dtype: torch.dtype, device: Any) -> Tensor:
         return self.radius * uniform_contractions(shape, dtype, device)

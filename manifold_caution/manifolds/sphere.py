@@ -1,6 +1,5 @@
 """The sphere of any radius, real or complex."""
 
-import math
 from functools import cached_property
 
 import torch
@@ -132,14 +131,30 @@ class Sphere(Manifold):
 
     @widened
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        """Return the tangent vector that `expmap` takes from `x` to `y`."""
-        square = dot(y - x, y - x, self.ndim) / self._radius(x) ** 2
-        near = square < torch.finfo(square.dtype).eps ** 0.5
+        """Return the tangent vector that `expmap` takes from `x` to `y`, or one of them."""
+        radius = self._radius(x)
+        square = dot(y - x, y - x, self.ndim) / radius**2
+        near, beyond_equator = square < torch.finfo(square.dtype).eps ** 0.5, square > 2
         # The distance has no second derivative at zero, where the series takes over.
         x_far, y_far = (torch.where(near, point.detach(), point) for point in (x, y))
-        angle = self.dist(x_far, y_far, keepdim=True) / self._radius(x_far)
-        return self.proju(x, y - x) * torch.where(
-            near, 1 + square / 6, 1 / torch.sinc(angle / math.pi)
+        distance = self.dist(x_far, y_far, keepdim=True)
+        # The shorter of the chords from x and from −x loses no digits when it is projected.
+        heading = self.proju(x, y - torch.where(beyond_equator, -x, x))
+        # Every direction leads to the antipode, where a heading is zero or only rounding.
+        size = length(heading.detach(), self.ndim)
+        opposite = beyond_equator & (size <= 4 * torch.finfo(square.dtype).eps * radius)
+        heading = torch.where(opposite, self._some_tangent(x), heading)
+        sine = length(torch.where(near, 1, heading), self.ndim)
+        return heading * torch.where(near, 1 + square / 6, distance / sine)
+
+    def _some_tangent(self, x: Tensor) -> Tensor:
+        """Return a tangent vector that is far from zero: that of the axis least aligned with x."""
+        if x.is_complex():
+            return 1j * x
+        flat = x.detach().flatten(-self.ndim)
+        axes = torch.arange(flat.shape[-1], device=x.device)
+        return self.proju(
+            x, (axes == flat.abs().argmin(-1, keepdim=True)).to(x.dtype).reshape(x.shape)
         )
 
     def parse_retraction(self, name: object) -> str:

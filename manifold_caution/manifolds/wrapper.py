@@ -57,6 +57,9 @@ class WrappedManifold(Manifold):
     def projx(self, x: Tensor) -> Tensor:
         return self.geometry.projx(x)
 
+    def placed(self, x: Tensor) -> Tensor:
+        return self.geometry.placed(x)
+
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         return self.geometry.proju(x, u)
 

@@ -1,8 +1,10 @@
 """Optimizers for networks."""
 
+from .adam import AdamP, AdamW
 from .atlas import Atlas, AtlasStats
 from .cautious import Cautious
-from .recipes import SGDP, AdamP, AdamW
+from .momentum import SGDP
+from .rule_optimizer import RuleOptimizer
 
 __all__ = [
     "SGDP",
@@ -11,4 +13,5 @@ __all__ = [
     "Atlas",
     "AtlasStats",
     "Cautious",
+    "RuleOptimizer",
 ]

@@ -2,8 +2,7 @@
 
 import math
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -12,16 +11,19 @@ import torch
 from torch import Tensor
 
 from .. import plots
-from .._private import not_compiled
+from .._private import foreach, not_compiled
 from .._settings import geometry_settings
 from ..atlas import cascade, probe, safeguards
 from ..atlas.settings import check_settings
-from ..caution import Mask
+from ..caution import WHOLE, CautiousStep, MaskChoice, State
+from ..weights import masters
 from ..weights.layouts import is_sharded
-from .atlas_step import AtlasStep
-from .base import Closure, Group, ManifoldOptimizer
+from ..weights.weight import Group, Weight
+from .base import Closure, ManifoldOptimizer
+from .batches import Method
 from .closures import Buffers, HessianProduct, LossOnly, Replay, twice_differentiable
-from .curvature import Curvatures
+from .stack import Stack
+from .step import Step, completed, start_state
 
 _PER_GROUP = ("lr", "weight_decay", "mask")
 # The run's progress is kept in every group, where state dicts and distributed checkpoints find it.
@@ -46,6 +48,39 @@ class AtlasStats(NamedTuple):
     rolled_back: bool
     rollbacks: int
     """How many steps have been rolled back so far."""
+
+
+class Trial:
+    """Lets weights take trial values, with copies of their `states`, until those are committed."""
+
+    def __init__(self, weights: list[Weight], states: dict[Tensor, State], undoable: bool) -> None:
+        self.weights, self._committed = weights, states
+        self._params = [weight.param for weight in weights]
+        self._originals = foreach.copies(self._params) if undoable and weights else ()
+        self._begin()
+
+    def _begin(self) -> None:
+        self.states = {param: dict(self._committed.get(param, {})) for param in self._params}
+        for state in self.states.values() if self._originals else ():
+            if "master" in state:
+                state["master"] = state["master"].clone()
+        self.has_moved = False
+
+    def step_of(self, stack: Stack) -> Step:
+        return Step(stack, [self.states[weight.param] for weight in stack.weights])
+
+    def undo(self) -> None:
+        if self.has_moved and self._originals:
+            with torch.no_grad():
+                foreach.copy_(self._params, self._originals)
+            for weight in self.weights:
+                weight.mark_checked()
+        self._begin()
+
+    def commit(self, own: dict[Tensor, Weight]) -> None:
+        for param, state in self.states.items():
+            if state and param in own:
+                self._committed[param].update(state)
 
 
 class Atlas(ManifoldOptimizer):
@@ -84,7 +119,7 @@ class Atlas(ManifoldOptimizer):
         total_steps: int | None = None,
         weight_decay: float = 0.0,
         *,
-        mask: Mask = "tangent",
+        mask: MaskChoice = "tangent",
         probe_every: int | None = 10,
         min_radius: float = 0.1,
         safe_step: bool = True,
@@ -139,20 +174,26 @@ class Atlas(ManifoldOptimizer):
         curves = table.loss, table.trace, table.radius, table.clamp, table.lr
         return plots.cascade(table.step, table.phase, *curves, table.rolled_back)
 
+    def _method(self, group: Group) -> Method:
+        return Method()
+
+    def _stacks(self, need_grad: bool) -> list[Stack]:
+        return [batch for batch in self._plan(need_grad) if isinstance(batch, Stack)]
+
     @not_compiled
     def step(self, closure: Closure | None = None) -> Any:
         """Take one step, and return the loss before it."""
         options = self.param_groups[0]
         with geometry_settings():
-            ready = self._ready(need_grad=False)
-            steps = [AtlasStep(self.state, g, w, mask) for g, w, mask in ready if w.param.numel()]
-            steps += [
-                AtlasStep(defaultdict(dict), options, w, None) for w in self._frozen_followers
-            ]
-        if closure is None and not any(group["lr"] for group in self.param_groups):
-            for step in steps:  # how distributed checkpoints ask for the state
-                step.commit({}, moved=False)
-            return None
+            stacks = self._stacks(need_grad=False)
+            weights = [weight for stack in stacks for weight in stack.weights]
+            movable = list(dict.fromkeys([*weights, *self._curvatures.followers]))
+            trial = Trial(movable, self.state, undoable=closure is not None)
+            if closure is None and not any(group["lr"] for group in self.param_groups):
+                for step in map(trial.step_of, stacks):  # how distributed checkpoints ask for it
+                    self._start_state(step)
+                    step.finish(moved=False)
+                return trial.commit(self._weights)
         if closure is None and (options["probe_every"] or options["safe_step"] or options["sam"]):
             raise TypeError(
                 "Atlas needs a closure: call step(closure), where closure() zeroes the gradients, "
@@ -165,79 +206,62 @@ class Atlas(ManifoldOptimizer):
                 f"Atlas is past total_steps={options['step']}, where its rate is almost zero.",
                 stacklevel=2,
             )
-        trains = any(step.weight.param.requires_grad for step in steps)
-        probing = trains and probe.is_due(options["step"] + 1, options["probe_every"])
+        # Until a step has been kept, a trace of zero may only mean that a batch was not finite.
+        is_unknown = not options["trace"] and options["rollbacks"] == options["step"]
+        count = 1 if is_unknown else options["step"] + 1
+        probing = bool(stacks) and probe.is_due(count, options["probe_every"])
         try:
             # Both passes take the same code, or they would draw different dropout.
             with twice_differentiable if probing else nullcontext():
-                return self._step(closure, steps, probing)
+                return self._step(closure, stacks, trial, probing)
         except BaseException:
-            for step in sorted(steps, key=lambda s: bool(s.weight.manifold_parameters)):
-                step.undo()
-                step.weight.mark_checked()
+            trial.undo()
             raise
         finally:
             torch.clear_autocast_cache()
 
-    def _step(self, closure: Closure | None, steps: list[AtlasStep], probing: bool) -> Any:
+    def _step(
+        self, closure: Closure | None, stacks: list[Stack], trial: Trial, probing: bool
+    ) -> Any:
         options, count = self.param_groups[0], self.param_groups[0]["step"] + 1
-        replay, trace = Replay([s.weight.param for s in steps]), _scalars(options["trace"])
+        replay, trace = Replay([w.param for w in trial.weights]), _scalars(options["trace"])
 
         def loss_again() -> Any:
             with replay.again(), Buffers().restored():
                 return _call(closure, LossOnly())
 
-        trained = [step for step in steps if step.weight.param.requires_grad]
+        # The probe's signs are drawn weight by weight, in the order of the groups.
+        probed = self._alone(stacks, trial) if probing else []
         if options["sam"]:
-            # A curvature stays, or its points would be off their manifold.
-            fixed = self._curvatures()
-            self._ascend([step for step in trained if step.weight.param not in fixed])
+            self._ascend(stacks, trial)
         with (buffers := Buffers()).watched():
             if probing:
-                loss, estimate = self._probe(closure, trained, count, buffers)
+                loss, estimate = self._probe(closure, probed, count, buffers)
                 trace = probe.next_trace(self._mean(estimate), trace)
             else:
                 loss = _call(closure, nullcontext())
         if options["sam"]:
-            for step in steps:
-                step.undo()
+            trial.undo()
             loss = loss_again() if options["safe_step"] else loss
-        with geometry_settings():
-            curvatures = self._curvatures()
-            curvatures.complete_gradients()
-        followers = [step for step in steps if step.weight in curvatures.followers]
-        steps = [step for step in trained if step.weight.param.grad is not None]
-        if not steps:
-            return loss
-
-        def follow() -> None:
-            by_weight = {step.weight: step for step in followers}
-            with geometry_settings():
-                followed = curvatures.follow(lambda weight: by_weight[weight].value)
-            for weight, value in zip(curvatures.followers, followed, strict=True):
-                by_weight[weight].try_value(value)
-
         radius = probe.trust_radius(trace, options["probe_every"], options["min_radius"])
         share = cascade.cosine(count, options["total_steps"]) * options["backoff"]
-        proposal = self._advance(steps, count, trace, radius, share)
-        follow()
+        with geometry_settings():
+            if not (stacks := self._stacks(need_grad=True)):
+                return loss
+            clamp = self._advance(stacks, trial, count, trace, radius, share)
         accepted, before = True, math.nan if loss is None else _number(loss)
         if options["safe_step"]:
             before, after = self._mean(_scalars([_number(loss), _number(loss_again())])).tolist()
             accepted = safeguards.is_acceptable(before, after, options["tolerance"])
-            accepted &= bool(proposal.clamp.isfinite())
+            accepted &= math.isfinite(clamp)
             if not math.isfinite(before):
                 buffers.restore()  # or a batch of NaN would stay in the running statistics
-        moments = dict(zip(steps, proposal.moments, strict=True)) if accepted else {}
-        if accepted and options["lookahead"] and count % options["lookahead_steps"] == 0:
-            self._look_ahead(moments, curvatures, follow)
-        with geometry_settings():
-            # Followers come last, to note the curvature as it is left.
-            for step in [s for s in steps if s not in followers] + followers:
-                step.commit(moments.get(step, {}), moved=accepted)
-        self._mask_counts = [
-            ([s.weight], s.cautious.counts) for s in steps if s.cautious.counts is not None
-        ]
+        if not accepted:
+            trial.undo()
+        elif options["lookahead"] and count % options["lookahead_steps"] == 0:
+            self._look_ahead(stacks, trial)
+        trial.commit(self._weights)
+        trial.has_moved = False
 
         backoff = safeguards.next_backoff(_scalars(options["backoff"]), _scalars(accepted) > 0)
         if backoff < _SUSPICIOUS_BACKOFF <= options["backoff"]:
@@ -249,7 +273,7 @@ class Atlas(ManifoldOptimizer):
             lr=float(options["lr"]) * share,
             trace=trace.item(),
             radius=radius.item(),
-            clamp=proposal.clamp.item(),
+            clamp=clamp,
             rolled_back=not accepted,
             rollbacks=options["rollbacks"] + (not accepted),
         )
@@ -258,60 +282,103 @@ class Atlas(ManifoldOptimizer):
             group["backoff"] = backoff.item()
         return loss
 
+    def _start_state(self, step: Step) -> None:
+        start_state(cascade.Cascade(0, 1, _scalars(0), WHOLE), step.values, step.states)
+        for state, value in zip(step.states, step.values, strict=True):
+            if self.param_groups[0]["lookahead"] and "slow" not in state:
+                state["slow"] = value.detach().clone()
+
     def _advance(
-        self, steps: list[AtlasStep], count: int, trace: Tensor, radius: Tensor, share: float
-    ) -> cascade.Proposal:
-        """Run the cascade, and put its result in the parameters."""
-        options = self.param_groups[0]
-        with geometry_settings():
-            inputs, backoff = [step.inputs() for step in steps], _scalars(options["backoff"])
-            proposal = cascade.propose(
-                inputs, count, options["total_steps"], trace, radius, backoff
-            )
-            for step, displacement in zip(steps, proposal.displacements, strict=True):
-                step.advance(displacement, share)
-        return proposal
-
-    def _look_ahead(
         self,
-        moments: dict[AtlasStep, cascade.Moments],
-        curvatures: Curvatures,
-        follow: Callable[[], None],
-    ) -> None:
-        with geometry_settings():
-            for step in sorted(moments, key=lambda step: step.weight.param in curvatures):
-                moments[step]["slow"] = step.look_ahead(self.param_groups[0]["lookahead_alpha"])
-        follow()
+        stacks: list[Stack],
+        trial: Trial,
+        count: int,
+        trace: Tensor,
+        radius: Tensor,
+        share: float,
+    ) -> float:
+        """Run the cascade, put its result in the weights, and return the radius's factor."""
+        self._curvatures.begin()
+        self._curvatures.complete_gradients()
+        steps, directions, squares = list(map(trial.step_of, stacks)), [], []
+        for step in steps:
+            stack = step.stack
+            rule = cascade.Cascade(count, self.param_groups[0]["total_steps"], trace, stack.parts)
+            self._start_state(step)
+            step.set_gradients(masters.gradients_of(stack.weights))
+            directions.append(completed(step.direction(step.propose(rule))))
+            square = stack.parts.total(step.space.squared_norm(directions[-1])).sum()
+            squares.append(square * (float(stack.group["lr"]) * share) ** 2)
+        clamp = cascade.clamp(probe.total_on_host(squares).sqrt(), radius).item()
+        trial.has_moved = True
+        for step, direction in zip(steps, directions, strict=True):
+            if lr := float(step.stack.group["lr"]) * share:
+                completed(step.move(direction * (-lr * clamp), lr * self._decay(step.stack)))
+            step.finish(moved=bool(lr))
+        self._curvatures.follow(trial.states)
+        self._mask_counts = [(s.stack.weights, s.counts) for s in steps if s.counts is not None]
+        return clamp
 
-    def _ascend(self, steps: list[AtlasStep]) -> None:
-        """Move the parameters to where CheapSAM takes its gradient."""
+    def _look_ahead(self, stacks: list[Stack], trial: Trial) -> None:
+        """Move back towards the slow weights, and make the result the new ones."""
         with geometry_settings():
-            spaces, momenta = [s.space for s in steps], [s.moment("exp_avg") for s in steps]
-            higher = safeguards.ascent(spaces, momenta, self.param_groups[0]["sam_rho"])
+            for step in map(trial.step_of, stacks):
+                slow = step.stack.see([state["slow"] for state in step.states])
+                if step.stack.weights[0].manifold_parameters:
+                    slow = step.stack.manifold.projx(slow)  # the manifold may have changed since
+                slow = step.space.towards(slow, 1 - self.param_groups[0]["lookahead_alpha"])
+                step.replace_in_state("slow", slow := step.keep_padding(slow))
+                step.stack.write(step.values, slow)
+                step.finish(moved=True)
+            self._curvatures.follow(trial.states)
+
+    def _ascend(self, stacks: list[Stack], trial: Trial) -> None:
+        """Move the weights to where CheapSAM takes its gradient."""
+        with geometry_settings():
+            # A curvature stays, or its points would be off their manifold.
+            steps = [trial.step_of(s) for s in stacks if s.weights[0].param not in self._curvatures]
+            for step in steps:
+                self._start_state(step)
+            momenta = [s.stack.see([state["exp_avg"] for state in s.states]) for s in steps]
+            higher = safeguards.ascent(
+                [s.space for s in steps], momenta, self.param_groups[0]["sam_rho"]
+            )
+            trial.has_moved = True
             for step, x in zip(steps, higher, strict=True):
-                step.try_value(step.layout.wrap(step.keep_padding(x)))
+                step.stack.write(step.values, step.keep_padding(x))
+                step.finish(moved=True)
+
+    def _alone(self, stacks: list[Stack], trial: Trial) -> list[Step]:
+        """Return a step for each of the stacks' weights, from a copy of its present value."""
+        found = {w.param: (s.group, s.mask, [w]) for s in stacks for w in s.weights}
+        steps = []
+        with geometry_settings():
+            for param in (p for group in self.param_groups for p in group["params"] if p in found):
+                weight, state = self._weights[param], trial.states[param]
+                stack = Stack(*found[param], weight.layout(None))
+                steps.append(Step(stack, [state], [masters.value_of(weight, state).clone()]))
+        return steps
 
     def _probe(
-        self, closure: Closure | None, steps: list[AtlasStep], count: int, buffers: Buffers
+        self, closure: Closure | None, steps: list[Step], count: int, buffers: Buffers
     ) -> tuple[Any, Tensor]:
         """Run the closure, and return its loss and the signed estimate of the Hessian's trace."""
+        weights = [step.stack.weights[0] for step in steps]
         with geometry_settings():
-            hutchinson = probe.Probe(
-                [s.cautious for s in steps], self.param_groups[0]["seed"], count
-            )
+            points = [CautiousStep(step.space, step.stack.mask) for step in steps]
+            hutchinson = probe.Probe(points, self.param_groups[0]["seed"], count)
             pairs = zip(steps, hutchinson.vectors, strict=True)
-            vectors = [s.layout.wrap(s.space.vector(v)) for s, v in pairs]
-        recorder = HessianProduct([s.weight.param for s in steps], vectors, buffers)
+            vectors = [step.stack.split(step.space.vector(v))[0] for step, v in pairs]
+        recorder = HessianProduct([weight.param for weight in weights], vectors, buffers)
         loss = _call(closure, recorder)
         if not recorder.calls and loss is not None:
             raise RuntimeError(
                 "The closure did not call backward(), so Atlas has no Hessian to probe."
             )
-        for step, seen in zip(steps, recorder.reached, strict=True):
-            grad = step.weight.param.grad
-            if not seen and grad is not None and step.weight.gradient().any():
+        for weight, seen in zip(weights, recorder.reached, strict=True):
+            if not seen and weight.param.grad is not None and weight.gradient().any():
                 raise RuntimeError(
-                    f"{step.weight.name} has a gradient that Atlas's probe cannot see. Zero the "
+                    f"{weight.name} has a gradient that Atlas's probe cannot see. Zero the "
                     "gradients inside the closure, and checkpoint with use_reentrant=False."
                 )
         with geometry_settings():
@@ -319,7 +386,7 @@ class Atlas(ManifoldOptimizer):
                 steps, recorder.gradients, recorder.products, hutchinson.vectors, strict=True
             )
             images = [
-                s.space.hessian(s.layout.unwrap(g), s.layout.unwrap(h), v) for s, g, h, v in found
+                s.space.hessian(s.stack.see([g]), s.stack.see([h]), v) for s, g, h, v in found
             ]
             return loss, hutchinson.estimate(images)
 

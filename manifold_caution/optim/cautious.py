@@ -1,24 +1,27 @@
 """`Cautious`: the cautious step around any torch optimizer."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from geoopt.optim.mixin import OptimMixin
+from torch import Tensor
 from torch.optim import Optimizer
 
-from .._private import not_compiled, share_hooks, step_without_hooks
-from .._settings import geometry_settings
-from ..caution import Mask, parse_mask
-from ..kernels import Fused, parse_fused
+from .._private import has_hooks, share_hooks, step_without_hooks
+from ..caution import TANGENT, MaskChoice, parse_mask
+from ..kernels import plan
 from ..weights.layouts import is_sharded
-from .base import Closure, Group, ManifoldOptimizer, Ready
+from ..weights.weight import Group
+from .base import ManifoldOptimizer
+from .batches import Batch, FusedChoice, Method, parse_fused
 from .combined import Combined
+from .fused import Fused
 from .inner import is_torch_rule, prepared
-from .steps import chunks, run_steps, takes_flat_step
-from .wrapped_step import SparseStep, WrappedStep
+from .step import MaskCounts, run_steps
+from .trial import LR
+from .wrapped import FusedLoan, Loan, RowsLoan, StackLoan
 
 _DECOUPLED = (torch.optim.AdamW, torch.optim.Adafactor, torch.optim.Muon)
 
@@ -44,7 +47,7 @@ class Cautious(ManifoldOptimizer):
         mask: As for `CautiousManifold`, whose own mask wins. A group may have its own "mask".
         decoupled_weight_decay: Whether the optimizer shrinks weights (True) or adds their decay
             to the gradient (False). Needed only for one from outside torch that has a decay.
-        fused: False turns off the CPU kernels, and "triton" adds those for CUDA.
+        fused: False turns off the kernels.
     """
 
     param_groups = _onto_base("param_groups")
@@ -54,10 +57,10 @@ class Cautious(ManifoldOptimizer):
     def __init__(
         self,
         optimizer: Optimizer | Sequence[Optimizer],
-        mask: Mask = "tangent",
+        mask: MaskChoice = "tangent",
         *,
         decoupled_weight_decay: bool | None = None,
-        fused: Fused = None,
+        fused: FusedChoice = None,
     ) -> None:
         members: Any = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
         if not members:
@@ -66,7 +69,7 @@ class Cautious(ManifoldOptimizer):
             _check_wrappable(member)
         self.fused, self._weights = parse_fused(fused), {}
         self.base: Optimizer = members[0] if len(members) == 1 else Combined(members)
-        self._decoupled, mask = decoupled_weight_decay, parse_mask(mask)
+        self._decoupled, mask = decoupled_weight_decay, (parse_mask(mask) or TANGENT).choice
         before = [dict(group) for group in self.param_groups]
         try:
             for index, group in enumerate(self.param_groups):
@@ -166,58 +169,41 @@ class Cautious(ManifoldOptimizer):
             "False if it adds to the gradient, as SGD does."
         )
 
-    @not_compiled
-    def step(self, closure: Closure | None = None) -> Any:
-        """Take one step, after calling `closure` if there is one, and return its loss."""
-        loss = self._evaluate(closure)
-        with geometry_settings():
-            ready, curvatures = self._ready(), self._curvatures()
-            curvatures.complete_gradients()
-            steps = list(self._steps(ready))
-            try:
-                with ExitStack() as stack:
-                    for member in self._members:
-                        own = {id(group) for group in member.param_groups}
-                        stack.enter_context(
-                            prepared(member, [s for s in steps if id(s.group) in own])
-                        )
-                    step_without_hooks(self.base)
-                mask_counts = run_steps(
-                    (s.weights, s.layout, s.finish(self.state, self.fused)) for s in steps
-                )
-            except BaseException:
-                for step in steps:
-                    step.undo()
-                raise
-            for step in steps:
-                step.write_back(self.state)
-            self._follow(curvatures)
-        self._mask_counts = mask_counts
-        return loss
-
-    def _steps(self, ready: list[Ready]) -> Iterator[WrappedStep]:
-        batches = defaultdict(list)
-        for entry in ready:
-            group, weight, mask = entry
-            by_rows = SparseStep.suits(weight) and self._leaves_other_rows(group)
-            key = weight if by_rows else weight.batch_key(mask, takes_flat_step(weight, mask))
-            batches[id(group), by_rows, key].append(entry)
-        for (_, by_rows, _), entries in batches.items():
-            group, _, mask = entries[0]
-            decay = float(group.get("weight_decay") or 0)
-            decays = (0.0, decay) if decay and not self._decouples(group) else (decay, 0.0)
-            weights = [entry.weight for entry in entries]
-            for part in chunks(weights, (weight.param.numel() for weight in weights)):
-                # An entry in the state would look like a started optimizer.
-                states = [self.state.get(weight.param, {}) for weight in part]
-                yield (SparseStep if by_rows else WrappedStep)(group, part, mask, states, *decays)
-
-    def _leaves_other_rows(self, group: Group) -> bool:
-        """Whether a row with no gradient stays as it is, state and all."""
+    def _method(self, group: Group) -> Method:
+        # Under these, a row with no gradient stays as it is, state and all.
         kind = type(self._owner(group))
         is_plain_sgd = kind is torch.optim.SGD and not (group["momentum"] or group.get("fused"))
-        is_sparse = is_plain_sgd or kind is torch.optim.SparseAdam
-        return is_sparse and not group.get("weight_decay")
+        by_rows = (is_plain_sgd or kind is torch.optim.SparseAdam) and not group.get("weight_decay")
+        return Method(plan.STEPPED, self.fused, takes_sparse_rows=by_rows)
+
+    def _twin(self, group: Group, param: Tensor, fused: bool) -> ManifoldOptimizer:
+        inner = torch.optim.AdamW([param], LR, eps=1e-3, weight_decay=0.1)
+        return Cautious(inner, group["mask"], fused=fused and self.fused)
+
+    def _step_batches(self, batches: list[Batch]) -> list[MaskCounts]:
+        loans = list(map(self._lend, batches))
+        try:
+            with ExitStack() as stack:
+                for member in self._members:
+                    own = {id(group) for group in member.param_groups}
+                    stack.enter_context(prepared(member, [x for x in loans if id(x.group) in own]))
+                step_without_hooks(self.base)
+            mask_counts = run_steps((loan.batch, loan.settle(self.state)) for loan in loans)
+        except BaseException:
+            for loan in loans:
+                loan.undo()
+            raise
+        for loan in loans:
+            loan.finish(self.state)
+        return mask_counts
+
+    def _lend(self, batch: Batch) -> Loan:
+        group, decay = batch.group, self._decay(batch)
+        decays = (0.0, decay) if decay and not self._decouples(group) else (decay, 0.0)
+        if isinstance(batch, Fused):
+            return FusedLoan(batch, self.state, *decays)
+        by_rows = self._method(group).takes_rows_of(batch.weights[0])
+        return (RowsLoan if by_rows else StackLoan)(batch, self.state, *decays)
 
 
 def _check_wrappable(optimizer: Any) -> None:
@@ -239,3 +225,9 @@ def _check_wrappable(optimizer: Any) -> None:
         )
     if isinstance(optimizer, ManifoldOptimizer):
         raise TypeError(f"{kind} is cautious already. Use it as it is, and pass it the mask.")
+    if not has_hooks(optimizer):
+        raise TypeError(
+            f"{kind} only wraps another optimizer. Put Cautious inside it, as in "
+            f"{kind}(Cautious(optimizer)). If it moves constrained weights itself, call "
+            "manifold_caution.project(model) after each step."
+        )

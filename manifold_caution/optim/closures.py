@@ -1,9 +1,10 @@
 """Get more than a gradient from an ordinary closure: a Hessian product, or its loss alone."""
 
 import inspect
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -38,6 +39,7 @@ def twice_differentiable() -> Iterator[None]:
 
 
 _WATCHING: ContextVar["Buffers"] = ContextVar("buffers")
+_ABOUT_GLOBAL_HOOKS = "ignore", re.compile("Using `torch.compile.module.` when"), Warning, None, 0
 
 
 def _note_module(module: nn.Module, _: Any) -> None:
@@ -50,11 +52,14 @@ def _note_module(module: nn.Module, _: Any) -> None:
 def _modules_noted() -> Iterator[None]:
     # A registered hook gets a new key each time, for which a compiled model would compile again.
     global_forward_pre_hooks()[-1] = _note_module
+    # `catch_warnings` would make Python forget which warnings it has shown, and show them again.
+    filters: Any = warnings.filters
+    filters.insert(0, _ABOUT_GLOBAL_HOOKS)
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global")
-            yield
+        yield
     finally:
+        with suppress(ValueError):
+            filters.remove(_ABOUT_GLOBAL_HOOKS)
         global_forward_pre_hooks().pop(-1, None)
 
 

@@ -1,16 +1,19 @@
 """Several torch optimizers as one, for `Cautious` to wrap."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch.optim import Optimizer
 
 from .._private import share_hooks, step_without_hooks
+from .checkpoints import has_started
 
 
 class Combined(Optimizer):
     """Has the groups of all its `members`, in order, and one state that they all share."""
+
+    _waiting: Mapping[Any, dict[str, Any]] = {}
 
     def __init__(self, members: Sequence[Optimizer]) -> None:
         _check_disjoint(members)
@@ -25,7 +28,10 @@ class Combined(Optimizer):
         common = set.intersection(*(set(member.defaults) for member in members))
         self.defaults = {key: value for key, value in members[0].defaults.items() if key in common}
         state = {key: value for member in members for key, value in member.state.items()}
-        self.__setstate__({"state": defaultdict(dict, state)})
+        # A distributed checkpoint takes any state to be the whole of it, and would load no more. So
+        # what Adagrad makes when it is built waits for the first step.
+        waiting = {key: state.pop(key) for key in list(state) if not has_started(state[key])}
+        self.__setstate__({"state": defaultdict(dict, state), "_waiting": waiting})
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -38,7 +44,7 @@ class Combined(Optimizer):
             member.param_groups = [next(remaining) for _ in member.param_groups]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"members": self.members, "defaults": self.defaults, "state": self.state}
+        return {key: getattr(self, key) for key in ("members", "defaults", "state", "_waiting")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """torch calls this at the end of loading, too."""
@@ -63,6 +69,8 @@ class Combined(Optimizer):
             raise
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        self.state.update({key: v for key, v in self._waiting.items() if not self.state.get(key)})
+        self._waiting = {}
         for member in self.members:
             step_without_hooks(member)
 

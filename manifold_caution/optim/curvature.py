@@ -5,30 +5,70 @@ the curvature through the points too, so its gradient gets that term. Without it
 the Lorentz model would be that of a move off the hyperboloid.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
+from .._private import version
+from ..caution import State
+from ..weights import masters
+from ..weights.records import registry
 from ..weights.weight import Weight
 
 
 class Curvatures:
-    """The trained manifolds under an optimizer's `weights`, as they were before a step.
+    """The trained manifolds under an optimizer's `weights`, and the weights that follow them."""
 
-    `frozen_followers` are frozen weights on those manifolds, which the optimizer was not given.
-    """
-
-    def __init__(self, weights: dict[Tensor, Weight], frozen_followers: Iterable[Weight]) -> None:
-        self._weights = weights
-        candidates = [w for w in (*weights.values(), *frozen_followers) if w.manifold_parameters]
-        self.trained = {p for w in candidates for p in w.manifold_parameters if p in weights}
+    def __init__(self, weights: dict[Tensor, Weight]) -> None:
+        self._weights, self._before = weights, dict[Tensor, Tensor]()
+        candidates = [w for w in weights.values() if w.manifold_parameters]
+        self._frozen = self._frozen_followers()
+        parameters = {p for w in (*candidates, *self._frozen) for p in w.manifold_parameters}
+        self._trained = parameters & weights.keys()
         """The manifolds' parameters that the optimizer has, including any that move no point."""
-        self.followers = [w for w in candidates if self.trained.intersection(w.curvatures)]
-        self._before = {p: p.detach().clone() for w in self.followers for p in w.curvatures}
+        self.followers = [
+            w for w in (*candidates, *self._frozen) if self._trained.intersection(w.curvatures)
+        ]
+        self._parameters = list(parameters)
+        self._assumed = self._settings()
+
+    def _frozen_followers(self) -> list[Weight]:
+        """Return the weights that the optimizer lacks, though it has their curvature."""
+        found = {}
+        for record in registry.records:
+            param = record.tensor
+            if param is None or param in self._weights:
+                continue
+            if not any(p in self._weights for p in record.manifold.parameters()):
+                continue
+            weight = Weight(param, str(record), record)
+            if not any(curvature in self._weights for curvature in weight.curvatures):
+                continue
+            if param.requires_grad:
+                raise RuntimeError(
+                    f"This optimizer trains the curvature under {record}, but does not have that "
+                    "weight. Give the curvature to the optimizer that has the weight, or freeze "
+                    "the weight with requires_grad_(False)."
+                )
+            found[param] = weight
+        return list(found.values())
+
+    def _settings(self) -> list:
+        # A kernel holds the value of a fixed curvature.
+        fixed = [p.requires_grad or [version(p), p.data_ptr()] for p in self._parameters]
+        return fixed + [weight.param.requires_grad for weight in self._frozen]
+
+    def are_unchanged(self) -> bool:
+        """Whether the same tensors are frozen as when this was built, at the same values."""
+        return self._settings() == self._assumed
 
     def __contains__(self, param: Tensor) -> bool:
-        return param in self.trained
+        return param in self._trained
+
+    def begin(self) -> None:
+        """Note the curvatures as they are before a step."""
+        self._before = {p: p.detach().clone() for w in self.followers for p in w.curvatures}
 
     def complete_gradients(self) -> None:
         """Give each curvature the part of its gradient that comes through the points."""
@@ -51,8 +91,9 @@ class Curvatures:
                     known = curvature.indirect_gradient
                     curvature.indirect_gradient = part if known is None else known + part
 
-    def follow(self, value_of: Callable[[Weight], Tensor]) -> list[Tensor]:
-        """Return each follower's value, carried from the manifold as it was to the present one."""
+    def follow(self, states: Mapping[Tensor, State]) -> None:
+        """Carry each follower from its manifold as it was to the present one."""
+        values = {w: masters.value_of(w, states.get(w.param, {})) for w in self.followers}
         for weight in self.followers:
             before = [self._before[param] for param in weight.curvatures]
             weight.manifold.keep_valid(before)
@@ -60,12 +101,11 @@ class Curvatures:
         try:
             for param, value in self._before.items():
                 param.copy_(value)
-            charts = [
-                w.manifold.to_chart(w.layout(None).unwrap(value_of(w))) for w in self.followers
-            ]
+            charts = [w.manifold.to_chart(w.layout(None).unwrap(x)) for w, x in values.items()]
         finally:
             for param, value in after.items():
                 param.copy_(value)
         self._before = after
-        pairs = zip(self.followers, charts, strict=True)
-        return [w.layout(None).wrap(w.manifold.from_chart(chart)) for w, chart in pairs]
+        for (weight, value), chart in zip(values.items(), charts, strict=True):
+            value.copy_(weight.layout(None).wrap(weight.manifold.from_chart(chart)))
+            masters.write_back([weight], [value], [states.get(weight.param, {})], moved=True)

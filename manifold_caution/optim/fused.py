@@ -1,231 +1,245 @@
-"""The loop of the optimizers whose update rule a fused kernel can run."""
+"""Weights that one kernel steps together: which can be, and the addresses of their tensors."""
 
-from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from types import ModuleType
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from .._arguments import require
-from .._private import foreach, not_compiled
-from .._settings import geometry_settings
-from ..caution import Mask
-from ..kernels import Rule, parse_fused
-from ..manifolds.linalg import from_real_view
+from .._private import local_shard
+from .._settings import is_capturing
+from ..caution import Averages, Mask, Rule, State
+from ..kernels import plan
+from ..kernels.plan import Addresses, Rates, Recipe, Target
+from ..manifolds.linalg import working_dtype
 from ..weights import masters
-from ..weights.layouts import Layout
-from ..weights.weight import Weight
-from .base import Closure, Group, ManifoldOptimizer, MaskCounts, Ready
-from .invariance import invariant_layout, invariant_step
-from .plans import step_in_kernels
-from .steps import (
-    State,
-    StepGenerator,
-    Tensors,
-    chunks,
-    flat_step,
-    real_views,
-    run_steps,
-    takes_flat_step,
-)
-from .weight_step import WeightStep
+from ..weights.layouts import is_sharded, is_split_by_rows, shards_of
+from ..weights.padding import padding_is_mixed
+from ..weights.views import as_matrix
+from ..weights.weight import Group, Weight
+from .stack import Stack, Tensors
+from .step import Summing
+
+_GEOMETRIES = {"sphere": plan.SPHERE, "ball": plan.BALL, "lorentz": plan.LORENTZ}
 
 
-class Batch(NamedTuple):
-    """Weights that have one group, one geometry and one count of steps."""
+def backend(name: str) -> ModuleType:
+    """Import on first use: Numba and Triton are slow to load."""
+    return import_module(f"..kernels.{name}", __package__)
 
-    group: Group
-    mask: Mask
-    weights: list[Weight]
-    states: list[State]
-    rule: Rule
-    step_size: float
-    decay: float
-    tests_invariance: bool
-    """Whether each step tests them for scale invariance, as AdamP's does."""
 
-    def part(self, indices: list[int]) -> "Batch":
-        return self._replace(
-            weights=[self.weights[k] for k in indices], states=[self.states[k] for k in indices]
+def forms(tensors: Tensors) -> list[tuple]:
+    """Return all that must be known of each tensor before its memory is read by address."""
+    return [(t.dtype, t.shape, t.stride(), t.get_device()) for t in tensors]
+
+
+def target_of(weight: Weight, tests_invariance: bool, keep_norm: bool) -> Target | None:
+    """Describe a weight to the kernels, or return None if it is beyond them."""
+    param, form = weight.param, weight.kernel_form
+    stored = local_shard(param) if is_sharded(param) else param
+    if form is None or not _is_ordinary(stored) or not _is_dense(stored):
+        return None
+    if weight.is_flat and not tests_invariance:
+        return Target(plan.FLAT, 1, stored.numel(), whole_size=param.numel())
+    view, ndim = (
+        (as_matrix(param.shape), 1) if weight.is_flat else (weight.view, weight.manifold.ndim)
+    )
+    length, row, size = view.point(ndim).numel(), param.shape[1:].numel(), stored.numel()
+    stride = view.stride_of_points(param.stride(), length)
+    if stride is None or padding_is_mixed(view, weight.padding_row, ndim):
+        return None
+    target = Target(plan.INVARIANT, size // length, length, stride, whole_size=param.numel())
+    if is_sharded(param) and not (is_split_by_rows(param) and param.is_contiguous()):
+        return None
+    if is_sharded(param) and row % (length * stride):
+        if length * stride != param.numel() or row % stride:
+            return None
+        target = target._replace(points=stride, length=size // stride, spans_shards=True)
+    if weight.is_flat:
+        return target._replace(norm_rule=plan.KEEP if keep_norm else plan.DRIFT)
+    if form.kind not in _GEOMETRIES:
+        return None
+    target = target._replace(geometry=_GEOMETRIES[form.kind])
+    if form.curvature is None:
+        held = plan.KEEP if form.radius is None else plan.RESTORE
+        return target._replace(
+            norm_rule=plan.DRIFT if form.drifts else held, radius=form.radius or 1.0
         )
+    if weight.curvatures or masters.has_master(weight):
+        return None
+    k = float(form.curvature())
+    return target._replace(radius=k) if k < 0 or target.geometry == plan.LORENTZ else None
 
 
-def with_caution(mask: Mask, caution: bool | None) -> Mask:
-    """Return the mask after timm's flag, which turns it on or off unless it is None."""
-    if caution is None:
-        return mask
-    return (mask or "tangent") if caution else None
+def _is_ordinary(tensor: Tensor) -> bool:
+    """Whether a tensor's memory holds its values. A negation may wait, and zeros have none."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return False
+    is_strided = tensor.layout is torch.strided and not tensor.is_neg()
+    return is_strided and bool(tensor.data_ptr() or not tensor.numel())
 
 
-class FusedOptimizer(ManifoldOptimizer):
-    """A `Rule` for the update, run by a kernel where one fits and by plain torch elsewhere."""
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() or tensor.permute(tensor.dim_order()).is_contiguous()
 
-    _buffer_names: tuple[str, ...]
-    _finds_invariance = False
-    """Whether plain weights get AdamP's test."""
-    _kept_on_loading = ("fused",)
 
-    def _count(self, states: list[State]) -> list[int]:
-        """Count a step for each weight, and return the counts, if the rule depends on them."""
-        return [0] * len(states)
+def _is_like(tensor: Tensor, model: Tensor, dtype: torch.dtype) -> bool:
+    if not _is_ordinary(tensor) or forms([tensor])[0][::3] != (dtype, model.get_device()):
+        return False
+    both_contiguous = tensor.is_contiguous() and model.is_contiguous()
+    return tensor.shape == model.shape and (both_contiguous or tensor.stride() == model.stride())
 
-    def _rule(self, group: Group, count: int) -> tuple[Rule, float, float]:
-        """Return a step's rule, its length and its share of decay."""
-        raise NotImplementedError
 
-    def _parse_group(self, group: Group) -> None:
-        group["mask"] = with_caution(group["mask"], group.pop("caution", None))
-        super()._parse_group(group)
-        group["fused"] = parse_fused(group["fused"])
-        for name in ("lr", "eps", "weight_decay", "delta", "wd_ratio"):
-            value = group.get(name, 0)
-            require(0 <= value < float("inf"), name, value, "zero or positive")
+def _addresses(tensors: Tensors) -> list[int]:
+    return list(map(Tensor.data_ptr, tensors))
 
-    @not_compiled
-    def step(self, closure: Closure | None = None) -> Any:
-        """Take one step, after calling `closure` if there is one, and return its loss."""
-        loss = self._evaluate(closure)
-        with geometry_settings():
-            ready, curvatures = self._ready(), self._curvatures()
-            rounds = [ready]
-            if curvatures.trained:  # which are stepped after their points
-                curvatures.complete_gradients()
-                points = [entry for entry in ready if entry.weight.param not in curvatures]
-                rounds = [points, [entry for entry in ready if entry.weight.param in curvatures]]
-            mask_counts: list[MaskCounts] = []
-            for entries in rounds:
-                left = [part for b in self._batches(entries) for part in self._fuse(b, mask_counts)]
-                mask_counts += run_steps(map(self._torch_step, left))
-            self._follow(curvatures)
-        self._mask_counts = mask_counts
-        return loss
 
-    def _batches(self, entries: list[Ready]) -> Iterator[Batch]:
-        states = [self.state[entry.weight.param] for entry in entries]
-        found = defaultdict(list)
-        for (group, weight, mask), state, count in zip(
-            entries, states, self._count(states), strict=True
-        ):
-            param = weight.param
-            is_matrix = param.ndim > 1 and param.numel() > 0
-            tests_invariance = self._finds_invariance and weight.is_flat and is_matrix
-            any_shape = not tests_invariance and takes_flat_step(weight, mask)
-            key = id(group), count, tests_invariance, weight.batch_key(mask, any_shape)
-            found[key].append((group, weight, mask, state))
-        for (_, count, tests_invariance, _), members in found.items():
-            groups, weights, chosen, states = map(list, zip(*members, strict=True))
-            yield Batch(
-                groups[0],
-                chosen[0],
-                weights,
-                states,
-                *self._rule(groups[0], count),
-                tests_invariance,
-            )
+class Fused:
+    """Weights of one group, mask, dtype and device, and their kernel.
 
-    def _tensors(self, batch: Batch) -> list[Tensors]:
-        """Return the values, the gradients and each kind of buffer."""
-        values = masters.values_of(batch.weights, batch.states)
-        grads = masters.gradients_of(batch.weights)
-        columns: list[Tensors] = [
-            values,
-            foreach.neg(grads) if batch.group.get("maximize") else grads,
+    Only the weights are held, so that a state or a gradient that is dropped frees its memory. Each
+    step reads the addresses of the others again.
+    """
+
+    stacks: Sequence[Stack] = ()
+    """For `Cautious`, those of the weights whose gradients it must project."""
+
+    def __init__(
+        self,
+        group: Group,
+        mask: Mask,
+        weights: list[Weight],
+        targets: list[Target],
+        name: str,
+        rule: int,
+    ) -> None:
+        self.group, self.mask, self.weights = group, mask, weights
+        self.params: Tensors = [weight.param for weight in weights]
+        param = self.params[0]
+        self.shards = shards_of(param)
+        self._curved = [weight for weight in weights if not weight.is_flat]
+        self.stored: Callable[[Tensors], Tensors] = lambda tensors: tensors
+        if is_sharded(param):
+            stored = weights[0].layout(None).stored  # they all have its placements
+            self.stored = lambda tensors: list(map(stored, tensors))
+        self.is_triton = name == "cuda"
+        self._keeps_masters = (
+            masters.has_master(weights[0]) and self.is_triton and rule != plan.STEPPED
+        )
+        """Whether the kernel reads and writes half precision itself."""
+        self._dtype = param.dtype if self._keeps_masters else working_dtype(param.dtype)
+        compares = plan.TANGENT if mask.compares_tangents else plan.AMBIENT
+        recipe = Recipe(rule, compares if mask.votes else plan.UNMASKED, self._dtype, param.device)
+        models = self.stored(self.params)
+        self._forms = [(self._dtype, *form[1:]) for form in forms(models)]
+        self.kernel = backend(name).Kernel(targets, recipe, Addresses(*[_addresses(models)] * 6))
+        self._state_addresses: dict[str, list[int]] = {}
+        self.copies: Tensors = ()
+        """For `Cautious`, where the weights are kept while the inner optimizer steps them."""
+
+    def step(self, rule: Rule, states: list[State], rates: Rates) -> Summing[Any]:
+        """Take the whole step, and return the masks' counts."""
+        averages, is_widened = rule.averages(), self._dtype != self.params[0].dtype
+        assert averages is not None
+        names = [
+            *rule.buffers,
+            *["step"] * rule.counts_steps,
+            *["master"] * masters.has_master(self.weights[0]),
         ]
-        maxima = ["max_exp_avg_sq"] if batch.group.get("amsgrad") else []
-        for name in (*self._buffer_names, *maxima):
-            for state, value in zip(batch.states, values, strict=True):
-                if name not in state:
-                    state[name] = torch.zeros_like(value)
-                elif state[name].dtype is not value.dtype:
-                    state[name] = state[name].to(value)  # the model was cast between two steps
-            columns.append([state[name] for state in batch.states])
-        return columns
-
-    def _fuse(self, batch: Batch, mask_counts: list[MaskCounts]) -> Iterator[Batch]:
-        """Step what the kernels can, and yield the rest in chunks."""
-        group, first, left = batch.group, batch.weights[0], []
-        invariance = group if batch.tests_invariance else None
-        fusable = batch.step_size and not group.get("amsgrad") and first.backend(group["fused"])
-        # A half-precision weight's gradient is widened, which takes memory.
-        at_once = fusable and not masters.has_master(first) and not group.get("maximize")
-        sizes = (0 if at_once else weight.param.numel() for weight in batch.weights)
-        for part in map(batch.part, chunks(range(len(batch.weights)), sizes)):
-            if not fusable:
-                yield part
-                continue
-            values, grads, *buffers = self._tensors(part)
-            rows = list(zip(values, grads, buffers[0], buffers[-1], strict=True))
-            done, counts = step_in_kernels(
-                first,
-                batch.mask,
-                rows,
-                batch.rule,
-                batch.step_size,
-                batch.decay,
-                group["fused"],
-                invariance,
-            )
-            if done:
-                stepped = part.part(done)
-                masters.write_back(stepped.weights, [values[k] for k in done], stepped.states, True)
-                if batch.mask is not None:
-                    mask_counts.append((stepped.weights, counts))
-            left = sorted(set(range(len(rows))).difference(done))
-            yield from map(part.part, chunks(left, (values[k].numel() for k in left)))
-
-    def _torch_step(self, batch: Batch) -> tuple[list[Weight], Layout, StepGenerator]:
-        first = batch.weights[0]
-        layout = (
-            invariant_layout(first, batch.mask)
-            if batch.tests_invariance
-            else first.layout(batch.mask)
+        state = self._find_state(names, states)
+        values = masters.values_of(self.weights, states) if is_widened else self.params
+        grads = self.gradients()
+        grads = [-grad for grad in grads] if self.group.get("maximize") else grads
+        shown = _addresses(self.stored(values))
+        buffers = state[rule.buffers[0]], state[rule.buffers[-1]]
+        addresses = Addresses(
+            state.get("master", shown), _addresses(grads), *buffers, shown, state.get("step", shown)
         )
-        return batch.weights, layout, self._take(batch, layout)
-
-    def _take(self, batch: Batch, layout: Layout) -> StepGenerator:
-        group, mask, weights, states, rule, step_size, decay, tests_invariance = batch
-        columns = self._tensors(batch)
-        values, grads, *buffers = ([layout.stored(t) for t in column] for column in columns)
-        counts, first = None, weights[0]
-        if tests_invariance or takes_flat_step(first, mask):
-            updates = propose(rule, grads, *buffers)
-            if step_size and tests_invariance:
-                counts = yield from invariant_step(
-                    layout, mask, values, updates, grads, step_size, decay, group
-                )
-            elif step_size:
-                counts = yield from flat_step(values, updates, grads, mask, step_size, decay)
-        else:
-            step = WeightStep(weights, layout, mask, states, values, grads)
-            updates = propose(rule, step.tangent_gradients(), *buffers)
-            if step_size:
-                direction = step.direction(updates, buffers[-1] if len(buffers) > 1 else None)
-                counts = yield from step.take(values, direction, step_size, decay)
-            for state, kept in zip(states, step.warm_starts(), strict=True):
-                state.update(kept)
-        masters.write_back(weights, list(columns[0]), states, moved=bool(step_size))
+        counts = yield from self._run(addresses, averages, rates, values)
+        if is_widened:
+            masters.write_back(self.weights, values, states, moved=True)
         return counts
 
+    def mask_step(self, values: Tensors, grads: Tensors, rates: Rates) -> Summing[Any]:
+        """Make cautious the step that another optimizer has taken, from `copies` to `values`."""
+        x, stepped = _addresses(self.copies), _addresses(self.stored(values))
+        addresses = Addresses(x, _addresses(grads), stepped, x, x, x)
+        return self._run(addresses, Averages(), rates, values)
 
-def propose(
-    rule: Rule, grads: Tensors, firsts: Tensors, seconds: Tensors = (), maxima: Tensors = ()
-) -> Tensors:
-    """Feed `grads` to the buffers and return the updates. `maxima` are AMSGrad's running maxima."""
-    foreach.mul_(firsts, rule.beta1)
-    foreach.add_(firsts, grads, alpha=rule.gain)
-    updates = firsts
-    if rule.direct:
-        updates = foreach.mul(firsts, rule.carry)
-        foreach.add_(updates, grads, alpha=rule.direct)
-    if not seconds:
-        return updates
-    # As in torch, real and imaginary parts have second moments of their own.
-    real_grads, squares = real_views(grads), real_views(seconds)
-    foreach.mul_(squares, rule.beta2)
-    foreach.addcmul_(squares, real_grads, real_grads, value=1 - rule.beta2)
-    if maxima:
-        foreach.maximum_(real_views(maxima), squares)
-    roots = foreach.sqrt(real_views(maxima) if maxima else squares)
-    foreach.mul_(roots, rule.scale)
-    foreach.add_(roots, rule.eps)
-    return list(map(from_real_view, foreach.div(real_views(updates), roots), grads))
+    def _run(
+        self, addresses: Addresses, averages: Averages, rates: Rates, written: Tensors
+    ) -> Summing[Any]:
+        lr = rates.lr
+        if not (isinstance(lr, Tensor) and self.is_triton and lr.device == written[0].device):
+            rates = rates._replace(lr=float(lr))
+        counts = yield from self.kernel.run(addresses, averages, rates)
+        # The kernel wrote behind autograd's back, which must still notice a changed weight.
+        torch.autograd.graph.increment_version(written)
+        for weight in self._curved:
+            weight.mark_checked()
+        return counts if self.mask.votes else None
+
+    def gradients(self) -> Tensors:
+        """Return the stored gradients, in the form that the kernel reads."""
+        grads: Any = [param.grad for param in self.params]
+        if self._dtype != self.params[0].dtype:
+            grads = masters.gradients_of(self.weights)
+        return self.readable(self.stored(grads))
+
+    def readable(self, grads: Tensors) -> Tensors:
+        """Return stored tensors that are like the weights, or copies where a kernel needs them."""
+        # Autograd may hand over a sparse tensor, a negation put off, or zeros with no memory.
+        if all(type(g) is Tensor and g.layout is torch.strided for g in grads):  # noqa: SIM102
+            if (
+                forms(grads) == self._forms
+                and all(_addresses(grads))
+                and not any(map(Tensor.is_neg, grads))
+            ):
+                return grads
+        return [
+            grad
+            if _is_like(grad, model, self._dtype)
+            else torch.empty_like(model, dtype=self._dtype).copy_(grad.to_dense())
+            for grad, model in zip(grads, self.stored(self.params), strict=True)
+        ]
+
+    def _find_state(self, names: list[str], states: list[State]) -> dict[str, list[int]]:
+        """Return the addresses of the state's tensors, which are checked whenever they change."""
+
+        def read() -> dict[str, list[int]]:
+            found = {name: [state[name] for state in states] for name in names}
+            return {name: _addresses(self.stored(tensors)) for name, tensors in found.items()}
+
+        try:
+            if (addresses := read()) == self._state_addresses:
+                return addresses
+        except (KeyError, TypeError):  # a first step, or a count that was saved as an integer
+            pass
+        if is_capturing(self.params[0].device):
+            raise RuntimeError("The optimizer's state has changed. Take a step before the capture.")
+        for weight, state in zip(self.weights, states, strict=True):
+            for name in names:
+                state[name] = _conformed(name, state.get(name), weight)
+        self._state_addresses = read()
+        return self._state_addresses
+
+
+def _conformed(name: str, tensor: Any, weight: Weight) -> Tensor:
+    """Return an entry of a weight's state as a kernel needs it. None stands for its first value."""
+    param = weight.param
+    if name == "step":
+        count = torch.as_tensor(0 if tensor is None else tensor, device=param.device)
+        return count.to(torch.float32)
+    dtype, stored = working_dtype(param.dtype), weight.layout(None).stored
+    if tensor is None:
+        return (
+            masters.first_master(weight)
+            if name == "master"
+            else torch.zeros_like(param, dtype=dtype)
+        )
+    is_placed = not is_sharded(param) or tensor.placements == param.placements  # type: ignore[attr-defined]
+    if is_placed and _is_like(stored(tensor), stored(param), dtype):
+        return tensor
+    return torch.empty_like(param, dtype=dtype).copy_(tensor)

@@ -1,5 +1,6 @@
 """Give the optimizer inside `Cautious` other tensors and options, for the length of its step."""
 
+import operator
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -8,10 +9,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..caution import State
 from ..weights.views import Convolution, View, as_matrix
 from ..weights.weight import Weight
-from .steps import State
-from .wrapped_step import WrappedStep
+from .wrapped import Loan
+
+_PARTICULAR = (torch.optim.Muon, torch.optim.SparseAdam)
+"""These take only matrices, or only sparse gradients."""
 
 
 def is_torch_rule(kind: type) -> bool:
@@ -19,21 +23,23 @@ def is_torch_rule(kind: type) -> bool:
 
 
 @contextmanager
-def prepared(optimizer: Optimizer, steps: list[WrappedStep]) -> Iterator[None]:
-    """Give an optimizer the steps' tensors and tangent gradients, and no decay of its own."""
+def prepared(optimizer: Optimizer, loans: list[Loan]) -> Iterator[None]:
+    """Give an optimizer the loans' tensors and tangent gradients, and no decay of its own."""
     is_known, states = is_torch_rule(type(optimizer)), optimizer.state
     needs_size = isinstance(optimizer, torch.optim.Adafactor) or not is_known
     replacements: dict[int, list[Tensor]] = {}
     with ExitStack() as stack:
         vars(optimizer)["_keeps_constraints"] = True
         stack.callback(vars(optimizer).pop, "_keeps_constraints")
-        grads = [(weight.param, weight.param.grad) for step in steps for weight in step.weights]
-        stack.callback(_set_gradients, grads)
-        for step in steps:
+        for loan in loans:
             # Foreach Nesterov SGD overwrites the gradient, and an unknown optimizer may.
-            fed = step.gradients(copied=bool(step.group.get("nesterov")) or not is_known)
-            step.move_to_origin(needs_size)
-            for weight, tensor, grad in zip(step.weights, step.tensors, fed, strict=True):
+            fed = loan.gradients(copied=bool(loan.group.get("nesterov")) or not is_known)
+            loan.move_to_origin(needs_size)
+            given = [weight.param.grad for weight in loan.weights]
+            if all(map(operator.is_, fed, given)) and not isinstance(optimizer, _PARTICULAR):
+                continue
+            stack.callback(_set_gradients, loan.weights, given)
+            for weight, tensor, grad in zip(loan.weights, loan.tensors, fed, strict=True):
                 if isinstance(optimizer, torch.optim.SparseAdam) and not grad.is_sparse:
                     grad = grad.to_sparse(1)
                 tensor.grad = grad
@@ -56,9 +62,9 @@ def prepared(optimizer: Optimizer, steps: list[WrappedStep]) -> Iterator[None]:
         yield
 
 
-def _set_gradients(pairs: list[tuple[Tensor, Tensor | None]]) -> None:
-    for param, grad in pairs:
-        param.grad = grad
+def _set_gradients(weights: list[Weight], grads: list[Tensor | None]) -> None:
+    for weight, grad in zip(weights, grads, strict=True):
+        weight.param.grad = grad
 
 
 @contextmanager

@@ -10,81 +10,83 @@ import math
 import torch
 from torch import Tensor
 
-from .._private import foreach
-from ..caution import CautiousStep, Mask, masks
+from ..caution import CautiousStep
 from ..manifolds import Euclidean, Sphere
-from ..manifolds.linalg import dot, nonzero, real_view
-from ..weights.layouts import Layout, layout_by_rows, whole_layout
-from ..weights.views import as_matrix
-from ..weights.weight import Weight
-from .steps import StepGenerator, Tensors
-from .weight_step import Stack
-
-_NEED_AXES = ("householder", "vector")
+from ..manifolds.linalg import dot, nonzero
+from ..manifolds.space import EmbeddedSpace
+from ..weights.weight import Group
+from .step import Step, Summing
 
 
-def invariant_layout(weight: Weight, mask: Mask) -> Layout:
-    view = as_matrix(weight.param.shape)
-    if mask in _NEED_AXES or callable(mask):
-        return whole_layout(weight.param, view)
-    return layout_by_rows(weight.param, view, 1)
+def _over_rows(terms: Tensor) -> Tensor:
+    return terms.sum(-2, keepdim=True)
 
 
-def invariant_step(
-    layout: Layout,
-    mask: Mask,
-    values: Tensors,
-    updates: Tensors,
-    grads: Tensors,
-    step_size: float,
-    decay: float,
-    options: dict,
-) -> StepGenerator:
-    """Step a stack of matrices in place. A sum over a whole matrix is yielded to be completed."""
-    stack, eps = Stack(layout, len(values)), options["eps"]
-    x, u, g = map(stack.see, (values, updates, grads))
+class InvariantSpace(EmbeddedSpace):
+    """The tangent space that the test chooses for each matrix of a stack.
 
-    def is_orthogonal(xx: Tensor, xg: Tensor, gg: Tensor, n: int) -> Tensor:
-        cosine = xg.abs() / (xx.sqrt().clamp_min(eps) * gg.sqrt().clamp_min(eps))
-        return cosine < options["delta"] / math.sqrt(n)
+    A matrix may span several shards. So a vector's product with x is summed by a generator, before
+    the vector is projected.
+    """
 
-    def over_rows(terms: Tensor) -> Tensor:
-        return terms.sum(-2, keepdim=True)
+    def choose(self, grad: Tensor, update: Tensor, options: Group, size: int) -> Summing[None]:
+        """Take the test on matrices of `size` entries, and prepare to project the two vectors."""
+        x, eps = self.x, options["eps"]
 
-    rows = torch.stack([dot(x, x, 1), dot(x, g, 1), dot(g, g, 1), dot(x, u, 1)])
-    failures = ~is_orthogonal(rows[0], rows[1], rows[2], x.shape[-1])
-    whole = yield over_rows(torch.cat([rows, failures[None].to(rows.dtype)]))
-    by_rows = whole[4] == 0
-    found = by_rows | is_orthogonal(whole[0], whole[1], whole[2], layout.param.numel())
-    xx, xg, _, xu = torch.where(by_rows, rows, whole[:4])
-    inverse = nonzero((xx.sqrt() + eps) ** 2) ** -1
+        def is_orthogonal(sums: Tensor, n: int) -> Tensor:
+            norms = sums[0].sqrt().clamp_min(eps) * sums[2].sqrt().clamp_min(eps)
+            return sums[1].abs() / norms < options["delta"] / math.sqrt(n)
 
-    def tangent(v: Tensor, xv: Tensor) -> Tensor:
-        return torch.addcmul(v, x, torch.where(found, xv * inverse, 0), value=-1)
+        rows = torch.stack([dot(x, x, 1), dot(x, grad, 1), dot(grad, grad, 1), dot(x, update, 1)])
+        failures = ~is_orthogonal(rows, x.shape[-1])
+        whole = yield _over_rows(torch.cat([rows, failures[None].to(rows.dtype)]))
+        self.by_rows = whole[4] == 0
+        self.is_round = self.by_rows | is_orthogonal(whole, size)
+        self.square, xg, _, xu = torch.where(self.by_rows, rows, whole[:4])
+        self._inverse = nonzero((self.square.sqrt() + eps) ** 2) ** -1
+        self._products = [(grad, xg), (update, xu)]
+        self._decay_share = 0.0 if options["keep_norm"] else options["wd_ratio"]
 
-    if mask in _NEED_AXES:  # whose axes depend on the test's result, so this waits for the device
-        manifold = Sphere(None, 1 if by_rows else 2) if found else Euclidean()
-        cautious = CautiousStep(manifold.at(x), mask)
-        direction, counts = cautious.direction(u, g), cautious.counts
-    elif mask is None:
-        direction, counts = tangent(u, xu), None
-    else:
-        direction = tangent(u, xu)
-        a, b = (u, g) if mask == "ambient" else (direction, tangent(g, xg))
-        vote = masks.by_choice(mask, real_view(a), real_view(b), int(stack.is_stacked))
-        direction = masks.weighted(direction, vote.keep)
-        along = dot(x, direction, 1)
-        sums = yield torch.cat([vote.counts.reshape(2, *found.shape), over_rows(along)[None]])
-        counts = sums[:2]
-        direction = tangent(direction, torch.where(by_rows, along, sums[2])) * masks.alpha(counts)
-    moved = x.add(direction, alpha=-step_size)
-    if decay:
-        ratio, share = 0.0 if options["keep_norm"] else options["wd_ratio"], found.to(xx.dtype)
-        moved.addcmul_(x, share * ratio + (1 - share), value=-decay)
-    if options["keep_norm"]:
-        squares = dot(moved, moved, 1)
-        squares = nonzero(torch.where(by_rows, squares, (yield over_rows(squares))))
+    def prepare(self, v: Tensor, counts: Tensor) -> Summing[Tensor]:
+        """Prepare to project `v`, and sum the mask's `counts` in the same message."""
+        rows = dot(self.x, v, 1)
+        sums = yield torch.cat([counts.reshape(2, *self.by_rows.shape), _over_rows(rows)[None]])
+        self._products.append((v, torch.where(self.by_rows, rows, sums[2])))
+        return sums[:2].reshape(counts.shape)
+
+    def project(self, u: Tensor) -> Tensor:
+        product = next(product for vector, product in self._products if vector is u)
+        along = torch.where(self.is_round, product * self._inverse, 0)
+        return torch.addcmul(u, self.x, along, value=-1)
+
+    def decayed(self, point: Tensor, decay: float) -> Tensor:
+        share = self.is_round.to(self.square.dtype) * (self._decay_share - 1) + 1
+        return point.addcmul_(self.x, share, value=-decay)
+
+
+class InvariantStep(Step):
+    space: InvariantSpace
+
+    def _cautious(self, update: Tensor) -> Summing[CautiousStep]:
+        stack, x = self.stack, self.space.x
+        self.space, self.covector = InvariantSpace(stack.manifold, x), None
+        yield from self.space.choose(self.grad, update, stack.group, stack.layout.param.numel())
+        if not stack.mask.needs_points:
+            return CautiousStep(self.space, stack.mask, stack.parts)
+        # Their axes depend on the test's result, so this waits for the device.
+        chosen = (
+            Sphere(None, 1 if self.space.by_rows else 2) if self.space.is_round else Euclidean()
+        )
+        return CautiousStep(chosen.at(x), stack.mask)
+
+    def _summed(self, counts: Tensor, masked: Tensor) -> Summing[Tensor]:
+        return self.space.prepare(masked, counts)
+
+    def _settled(self, point: Tensor) -> Summing[Tensor]:
+        if not self.stack.group["keep_norm"]:
+            return point
+        space, squares = self.space, dot(point, point, 1)
+        squares = nonzero(torch.where(space.by_rows, squares, (yield _over_rows(squares))))
         # Written so that a square that overflows gives NaN, and not zero.
-        moved *= torch.where(found, xx.sqrt() * squares.sqrt() / squares, 1)
-    foreach.copy_(values, stack.store(moved))
-    return counts
+        factor = space.square.sqrt() * squares.sqrt() / squares
+        return point.mul_(torch.where(space.is_round, factor, 1))

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..caution import CautiousManifold, Mask, as_cautious
+from ..caution import NO_MASK, CautiousManifold, Mask, as_cautious
 from ..manifolds import TangentSpace
 from ..manifolds.linalg import all_finite, real_view, working_dtype
 
@@ -26,7 +26,7 @@ class Block:
         self.span = slice(start, start + self.length)
         self.points = value.shape[batch_dims : value.ndim - manifold.ndim].numel()
         self.memory: dict[str, Tensor] = {}
-        self.mask: Mask = None
+        self.mask: Mask = NO_MASK
 
     @property
     def is_flat(self) -> bool:
@@ -77,6 +77,10 @@ class Variables:
         self._flat_already = self._sole_shape == (*self.batch_shape, self.length)
         self.given = self.flatten(tensors)
         """The starting point as it was given, which may be off the manifold."""
+
+    @property
+    def is_masked(self) -> bool:
+        return any(block.mask.votes for block in self.blocks)
 
     def _check(self, name: str, value: Tensor, manifold: CautiousManifold) -> None:
         manifold.check_form(value, name)

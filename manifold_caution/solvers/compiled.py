@@ -1,8 +1,6 @@
 """The decisions and the commonest geometry, compiled into one call for each evaluation."""
 
-import hashlib
 import inspect
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -87,60 +85,54 @@ def _measure(s: State, w: Any, blocks: Any, cost: float) -> None:
     s.trial_cost = cost if abs(cost) < np.inf and grad_square < np.inf else np.nan
 
 
-def _build(sources: str) -> Any:
-    # Numba's cache watches only this file, and what a function closes over.
-    @cached
-    def advance(
-        states: Any,
-        all_vectors: Any,
-        tables: Any,
-        history: Any,
-        blocks: Any,
-        points: Any,
-        costs: Any,
-        egrads: Any,
-        evaluated: bool,
-        now: float,
-    ) -> int:
-        """Run every problem until it needs what only Python can give. Return all those requests.
+@cached
+def advance(
+    states: Any,
+    all_vectors: Any,
+    tables: Any,
+    history: Any,
+    blocks: Any,
+    points: Any,
+    costs: Any,
+    egrads: Any,
+    evaluated: bool,
+    now: float,
+) -> int:
+    """Run every problem until it needs what only Python can give. Return all those requests.
 
-        With no `blocks`, all geometry is left to Python. Otherwise `points` is filled with the
-        points to evaluate, and `costs` and `egrads` hold the results if they were `evaluated`.
-        """
-        pending = 0 * len(sources)  # the use of `sources` makes it part of the cache's key
-        for problem in range(len(states)):
-            s, w = states[problem], all_vectors[problem]
-            if evaluated and s.request & EVALUATIONS and len(blocks):
-                _store_gradient(s, w, egrads[problem])
-                if s.request == TRIAL:
-                    geometry.project(w[G_TRIAL], w[X_TRIAL], blocks)
-                    _measure(s, w, blocks, costs[problem])
-                s.request = CORRECTION if s.request == DIFFERENCE else NOTHING
-            s.nfev += evaluated and s.request != FINISHED
-            while True:
-                if s.request == NOTHING:
-                    decide.decide(s, w, tables[problem])
-                    decide.record(s, history[problem], now)
-                    if len(blocks) and s.request & EVALUATIONS:
-                        geometry.retract(points[problem], w[X], w[D], s.t, blocks)
-                        for i in range(w.shape[1]):
-                            w[X_TRIAL, i] = points[problem, i]
-                elif len(blocks) and s.request & (PROJECTION | PERTURBATION):
-                    for i in range(w.shape[1] if s.request == PERTURBATION else 0):
-                        w[D, i] *= w[X, i]
-                    geometry.project(w[D], w[X], blocks)
-                    s.length, s.request = np.sqrt(vectors.dot(w, D, D)), NOTHING
-                elif len(blocks) and s.request == CORRECTION:
-                    geometry.correct(w[HD], w[X], w[EGRAD], w[D], blocks)
-                    s.request = NOTHING
-                else:
-                    break
-            pending |= s.request
-        return pending
-
-    return advance
+    With no `blocks`, all geometry is left to Python. Otherwise `points` is filled with the
+    points to evaluate, and `costs` and `egrads` hold the results if they were `evaluated`.
+    """
+    pending = 0
+    for problem in range(len(states)):
+        s, w = states[problem], all_vectors[problem]
+        if evaluated and s.request & EVALUATIONS and len(blocks):
+            _store_gradient(s, w, egrads[problem])
+            if s.request == TRIAL:
+                geometry.project(w[G_TRIAL], w[X_TRIAL], blocks)
+                _measure(s, w, blocks, costs[problem])
+            s.request = CORRECTION if s.request == DIFFERENCE else NOTHING
+        s.nfev += evaluated and s.request != FINISHED
+        while True:
+            if s.request == NOTHING:
+                decide.decide(s, w, tables[problem])
+                decide.record(s, history[problem], now)
+                if len(blocks) and s.request & EVALUATIONS:
+                    geometry.retract(points[problem], w[X], w[D], s.t, blocks)
+                    for i in range(w.shape[1]):
+                        w[X_TRIAL, i] = points[problem, i]
+            elif len(blocks) and s.request & (PROJECTION | PERTURBATION):
+                for i in range(w.shape[1] if s.request == PERTURBATION else 0):
+                    w[D, i] *= w[X, i]
+                geometry.project(w[D], w[X], blocks)
+                s.length, s.request = np.sqrt(vectors.dot(w, D, D)), NOTHING
+            elif len(blocks) and s.request == CORRECTION:
+                geometry.correct(w[HD], w[X], w[EGRAD], w[D], blocks)
+                s.request = NOTHING
+            else:
+                break
+        pending |= s.request
+    return pending
 
 
 _register()
-_FILES = [Path(str(module.__file__)) for module in (*_DECISIONS, kernels, geometry)]
-advance = _build(hashlib.sha256(b"".join(file.read_bytes() for file in _FILES)).hexdigest())

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..caution import CautiousStep
+from ..caution import CautiousStep, Parts
 from ..problems.objective import Differentiable, PerProblem, Product
 from ..problems.point import Point, on_host, wide
 from .iteration import ROUNDING_UNITS
@@ -120,7 +120,8 @@ class TorchGeometry:
         here, variables = self.here(), self.variables
         if self._steps is None or self._steps[0] is not here:
             pairs = zip(here.spaces, variables.blocks, strict=True)
-            self._steps = here, [CautiousStep(s, b.mask, variables.batch_dims) for s, b in pairs]
+            parts = Parts(variables.batch_dims)
+            self._steps = here, [CautiousStep(s, b.mask, parts) for s, b in pairs]
         return self._steps[1]
 
     # Requests that need no evaluation.

@@ -70,7 +70,8 @@ def compiled_blocks(variables: Variables) -> np.ndarray:
     rows = []
     for block in variables.blocks:
         form = block.manifold.kernel_form()
-        if form is None or block.dtype.to_real() not in (torch.float32, torch.float64):
+        is_wide_enough = block.dtype.to_real() in (torch.float32, torch.float64)
+        if form is None or form.kind not in _KINDS or not is_wide_enough:
             return np.zeros(0, BLOCK)
         height, width = 1, block.length // block.points
         if form.kind in ("stiefel", "grassmann"):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..caution import Mask, parse_mask
+from ..caution import HOUSEHOLDER, NO_MASK, TANGENT, Mask, MaskChoice, parse_mask
 from ..problems.bounds import apply_bounds
 from ..problems.constraints import parse_constraints
 from ..problems.objective import Objective
@@ -27,7 +27,7 @@ def minimize(
     jac: Callable[..., Any] | bool | str | None = None,
     hessp: Callable[..., Any] | None = None,
     riemannian: bool = False,
-    mask: Mask = "auto",
+    mask: MaskChoice = "auto",
     tol: float | None = None,
     maxiter: int | None = None,
     callback: Callable[..., Any] | None = None,
@@ -96,15 +96,12 @@ def minimize(
     return result
 
 
-def _assign_masks(variables: Variables, options: Options, mask: Mask) -> None:
+def _assign_masks(variables: Variables, options: Options, mask: Mask | None) -> None:
     for block in variables.blocks:
-        choice = mask
-        if mask == "auto":
-            framed = "householder" if block.manifold.has_householder_frame else "tangent"
-            choice = framed if options.method.masked else None
-        block.mask = block.manifold.resolve_mask(choice)
-    masked = any(block.mask is not None for block in variables.blocks)
-    if masked and options.name == "trust-regions":
+        framed = HOUSEHOLDER if block.manifold.has_householder_frame else TANGENT
+        default = framed if options.method.masked else NO_MASK
+        block.mask = block.manifold.resolve_mask(mask or default)
+    if variables.is_masked and options.name == "trust-regions":
         raise ValueError(
             "Trust regions cannot take a mask, which would break their inner solver's conjugacy. "
             'Leave the mask at "auto", or use a line-search method such as "lbfgs".'

@@ -123,7 +123,7 @@ class Options:
         values, method = self.values, self.method
         return {
             "method": method.code,
-            "adapts": self.adapts and all(block.mask is None for block in variables.blocks),
+            "adapts": self.adapts and not variables.is_masked,
             "search": self._search,
             "c2": method.c2,
             "monotone": method.monotone and self._search != state.NON_MONOTONE,
@@ -136,7 +136,7 @@ class Options:
             "has_tol": self.tol is not None,
             "tol": self.tol or 0.0,
             "rise_tolerance": values.get("tolerance", 0.0),
-            "masked": any(block.mask is not None for block in variables.blocks),
+            "masked": variables.is_masked,
             "preconditioned": bool(
                 self.preconditioner or cost.precondition or not variables.orthonormal
             ),

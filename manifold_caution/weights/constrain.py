@@ -18,7 +18,7 @@ from . import curvatures
 from .layouts import whole_layout
 from .names import Names, Place, find, is_pattern, listed, place_of, places, require_module
 from .padding import check_padding, padding_mask
-from .records import ATTRIBUTE, Constraint, anchored, records_in, registry
+from .records import ATTRIBUTE, Constraint, anchored, records_in, registry, shared_with
 from .views import View, default_view, traced_view
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -36,8 +36,8 @@ class Target(NamedTuple):
 
 def constrain(
     module: Module,
-    names: Names,
-    manifold: geoopt.Manifold,
+    names: Names | None = None,
+    manifold: geoopt.Manifold | None = None,
     *,
     view: Callable[[Tensor], Tensor] | None = None,
 ) -> Module:
@@ -52,48 +52,78 @@ def constrain(
         module: The module, which is changed in place and returned.
         names: A parameter's name, such as "encoder.proj.weight", a pattern such as
             "blocks.*.mlp.*.weight", or a list of those. A `*` matches dots too.
-        manifold: Any manifold. It replaces an earlier constraint on these parameters.
+        manifold: Any manifold. It replaces an earlier constraint on these parameters. Without it,
+            each must be a `geoopt.ManifoldParameter`, whose own manifold is recorded, so that it
+            survives sharding and `assign=True`. `constrain(module)` does that for all of them.
         view: A function that only reshapes and permutes a weight, into what the manifold is to
             see, such as `lambda w: w.T`. Leading axes of its result are copies of the manifold.
             Without it, a convolution is seen as the matrix (outputs, everything else), and any
             other weight as it is, which needs two axes or fewer unless the manifold is a `Box`.
     """
     require(view is None or callable(view), "view", view, "a function of the weight, or None")
-    found, cautious = find(module, names), as_cautious(manifold)
+    require(names is not None or manifold is None, "names", names, 'a name such as "proj.weight"')
+    found = _manifold_parameters(module) if names is None else find(module, names)
+    holders = shared_with([(place.owner, place.leaf) for place in found])
     traced: dict[torch.Size, View] = {}
     targets = []
     for place in found:
-        _check_parameter(place)
-        shape = place.param.shape
+        chosen = _manifold_for(place, manifold)
+        cautious, shape = as_cautious(chosen), place.param.shape
         if view is not None:
             seen = traced[shape] = traced.get(shape) or traced_view(view, shape, place.path)
-        elif cautious.is_entrywise or not cautious.ndim:
+        elif (
+            cautious.is_entrywise
+            or not cautious.ndim
+            or isinstance(place.param, geoopt.ManifoldParameter)
+        ):
             seen = View.reshaping(shape, shape)
         else:
             seen = default_view(place.owner, place.leaf, shape, place.path)
         padding = getattr(place.owner, "padding_idx", None) if place.leaf == "weight" else None
-        targets.append(Target(place.path, place.param, manifold, seen, padding))
+        targets.append(Target(place.path, place.param, chosen, seen, padding))
     _check_ties(found, targets)
     _move_onto(targets)
-    for (path, owner, leaf), target in zip(found, targets, strict=True):
-        records = vars(owner).setdefault(ATTRIBUTE, {})
-        if leaf in records:
-            records[leaf].replace(manifold, target.view, path)
-        else:
-            state = {"module": owner, "name": leaf, "path": path, "tensor": target.param}
-            records[leaf] = Constraint(**state, manifold=manifold, view=target.view)
+    records = {}
+    for (path, owner, leaf), (_, param, chosen, seen, _) in zip(found, targets, strict=True):
+        record = Constraint.put(owner, leaf, path=path, tensor=param, manifold=chosen, view=seen)
+        records[id(param)] = record
         detached = curvatures.detach(owner, leaf)
-        curvatures.attach(module, records[leaf])
+        curvatures.attach(module, record)
         curvatures.reattach(detached, module)
+    for owner, leaf in holders:
+        own, param = vars(owner).get(ATTRIBUTE, {}).get(leaf), own_parameters(owner)[leaf]
+        if own is None or not own.is_named:
+            records[id(param)].extend_to(owner, leaf, param)
     return module
 
 
-def _check_parameter(place: Place) -> None:
+def _manifold_parameters(module: nn.Module) -> list[Place]:
+    require_module(module)
+    found = [p for p in places(module) if isinstance(p.param, geoopt.ManifoldParameter)]
+    if not found:
+        raise ValueError(
+            f"{type(module).__name__} has no ManifoldParameter. Name a weight and its manifold, "
+            'as in constrain(module, "weight", Sphere()).'
+        )
+    return found
+
+
+def _manifold_for(place: Place, manifold: geoopt.Manifold | None) -> geoopt.Manifold:
     param, name = place.param, place.path
-    if isinstance(param, geoopt.ManifoldParameter):
-        raise TypeError(f"{name} is a ManifoldParameter on {param.manifold!r} already.")
     if nn.parameter.is_lazy(param):
         raise ValueError(f"{name} has no shape yet. Run the lazy module once, then constrain it.")
+    if not isinstance(param, geoopt.ManifoldParameter):
+        if manifold is None:
+            raise TypeError(
+                f"{name} is not a ManifoldParameter. Pass its manifold, such as Sphere()."
+            )
+        return manifold
+    if manifold is not None and not same_manifold(manifold, param.manifold):
+        raise TypeError(
+            f"{name} is a ManifoldParameter on {param.manifold!r} already. To record that, leave "
+            "the manifold out."
+        )
+    return param.manifold
 
 
 def _check_ties(found: list[Place], targets: list[Target]) -> None:
@@ -103,7 +133,7 @@ def _check_ties(found: list[Place], targets: list[Target]) -> None:
     by_tensor = registry.by_tensor() if any(anchored(t.param) for t in targets) else {}
     for name, param, manifold, view, _ in targets:
         for other in by_tensor.get(id(param), []):
-            if (id(other.module()), other.name) not in replaced:
+            if other.is_named and (id(other.module()), other.name) not in replaced:
                 check_agreement(name, manifold, view, other, param)
 
 
@@ -147,7 +177,7 @@ def _nearest(target: Target) -> Tensor | None:
     cure = "It has no nearest point there: initialise it to other values."
     if manifold.ndim >= 2:  # a zero among a sphere's rows is padding, but a zero matrix is not
         manifold.geometry.check_start(x, name)
-    nearest = manifold.projx(x)
+    nearest = manifold.placed(x)
     if padding is not None and nearest[padding].abs().max() < 1e-4 and not x[padding].any():
         nearest[padding] = 0  # rounding noise, which Adam would blow up
     manifold.check(nearest, name, cure)
@@ -183,6 +213,12 @@ def unconstrain(module: Module, names: Names | None = None) -> Module:
                 f"{name!r} is not constrained. These are: {list(constraints(module))}."
             )
     tied = [other for record in chosen for other in by_tensor.get(id(record.tensor), [])]
+    for orphan in (record for record in chosen if record.tensor is None):
+        # Pruning and parametrizing keep the tensor nearby, under another name.
+        nearby = records_in(orphan.module() or module)
+        tied += [
+            other for other in nearby if not other.is_named and other.manifold is orphan.manifold
+        ]
     detached = set()
     for record in {*chosen, *tied}:
         getattr(record.module(), ATTRIBUTE, {}).pop(record.name, None)

@@ -1,18 +1,49 @@
 """How a parameter's tensors are shown to its manifold: through its view, whole or as a shard."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._private import local_shard
+from .._private import local_shard, with_shard
 from .views import View
 
 
 def is_sharded(tensor: Tensor) -> bool:
     """Whether this is a DTensor, without the cost of importing that class."""
     return type(tensor) is not torch.nn.Parameter and hasattr(tensor, "device_mesh")
+
+
+class Shards(NamedTuple):
+    """The groups of processes among which a parameter is split, and the device that they use."""
+
+    groups: tuple[Any, ...]
+    device_type: str
+
+    def sum(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Sum some tensors over the processes, in one message to each group."""
+        # A shard that is offloaded is on the CPU, whose tensors NCCL does not take.
+        flat = torch.cat([tensor.reshape(-1) for tensor in tensors]).to(self.device_type)
+        for group in self.groups:
+            torch.distributed.all_reduce(flat, group=group)
+        parts = flat.to(tensors[0].device).split([tensor.numel() for tensor in tensors])
+        return [part.view(t.shape).to(t.dtype) for part, t in zip(parts, tensors, strict=True)]
+
+
+def shards_of(param: Any) -> Shards | None:
+    if not is_sharded(param):
+        return None
+    mesh, split = (
+        param.device_mesh,
+        [k for k, p in enumerate(param.placements) if not p.is_replicate()],
+    )
+    return Shards(tuple(map(mesh.get_group, split)), mesh.device_type) if split else None
+
+
+def is_split_by_rows(param: Any) -> bool:
+    return all(p.is_replicate() or p.is_shard(0) for p in param.placements)
 
 
 class Layout:
@@ -22,11 +53,10 @@ class Layout:
     sees the `view` of what is `collected` from that.
 
     Attributes:
-        groups: The groups of processes over which a sum must be taken, if the manifold sees only
-            one shard.
+        shards: The processes over which a sum must be taken, if the manifold sees only one shard.
     """
 
-    groups: tuple[Any, ...] = ()
+    shards: Shards | None = None
 
     def __init__(self, param: Any, view: View) -> None:
         self.param, self.view = param, view
@@ -58,30 +88,28 @@ class Distributed(Layout):
     """A parameter of which this process stores a shard, which may be uneven or empty."""
 
     def stored(self, tensor: Any) -> Tensor:
+        if not is_sharded(tensor):
+            return tensor
         if tensor.placements != self.param.placements:
             tensor = tensor.redistribute(placements=self.param.placements)
         return local_shard(tensor)
 
     def like_param(self, stored: Tensor) -> Any:
-        from torch.distributed.tensor import DTensor
-
-        p = self.param
-        return DTensor.from_local(
-            stored, p.device_mesh, p.placements, shape=p.shape, stride=p.stride()
-        )
+        return with_shard(self.param, stored)
 
 
 class Gathered(Distributed):
     """Every process takes the whole step, and keeps its share."""
 
     def collected(self, stored: Tensor) -> Tensor:
-        return self.like_param(stored).full_tensor()
+        return self.like_param(stored.to(self.param.device_mesh.device_type)).full_tensor()
 
     def own_part(self, collected: Tensor) -> Tensor:
         from torch.distributed.tensor import distribute_tensor
 
         mesh, placements = self.param.device_mesh, self.param.placements
-        return local_shard(distribute_tensor(collected, mesh, placements, src_data_rank=None))
+        shard = local_shard(distribute_tensor(collected, mesh, placements, src_data_rank=None))
+        return shard.to(local_shard(self.param).device)
 
 
 class Sharded(Distributed):
@@ -89,8 +117,7 @@ class Sharded(Distributed):
 
     def __init__(self, param: Any, point: tuple[int, ...]) -> None:
         super().__init__(param, rows_view(local_shard(param).shape, point))
-        split = [axis for axis, p in enumerate(param.placements) if not p.is_replicate()]
-        self.groups = tuple(map(param.device_mesh.get_group, split))
+        self.shards = shards_of(param)
 
 
 def rows_view(shape: tuple[int, ...], point: tuple[int, ...]) -> View:
@@ -104,17 +131,7 @@ def whole_layout(param: Tensor, view: View) -> Layout:
 
 def layout_by_rows(param: Any, view: View, ndim: int) -> Layout:
     """Return a layout for a step that needs only sums over the points, which have `ndim` axes."""
-    if is_sharded(param) and view.rows_hold_points(ndim):
-        by_rows = all(p.is_replicate() or p.is_shard(0) for p in param.placements)
-        if by_rows or not ndim:  # single entries may be split along any axis
-            return Sharded(param, view.point(ndim))
+    # Single entries may be split along any axis.
+    if is_sharded(param) and view.rows_hold_points(ndim) and (is_split_by_rows(param) or not ndim):
+        return Sharded(param, view.point(ndim))
     return whole_layout(param, view)
-
-
-def sum_over_shards(tensors: list[Tensor], groups: tuple[Any, ...]) -> list[Tensor]:
-    """Sum some tensors over the processes, in one message to each group."""
-    flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
-    for group in groups:
-        torch.distributed.all_reduce(flat, group=group)
-    parts = flat.split([tensor.numel() for tensor in tensors])
-    return [part.view(t.shape).to(t.dtype) for part, t in zip(parts, tensors, strict=True)]

@@ -1,30 +1,30 @@
 """Master copies: a weight in half precision is stepped in single, or small steps would be lost."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._private import foreach
+from ..caution import State
 from ..manifolds.linalg import working_dtype
 from .layouts import is_sharded, rows_view
 from .weight import Weight
-
-State = dict[str, Any]
 
 
 def has_master(weight: Weight) -> bool:
     return working_dtype(weight.param.dtype) != weight.param.dtype
 
 
-def values_of(weights: list[Weight], states: list[State]) -> list[Tensor]:
+def values_of(weights: list[Weight], states: Sequence[State]) -> list[Tensor]:
     """Return the tensors to step: like parameters themselves, or else their master copies."""
     params, dtype = [weight.param for weight in weights], working_dtype(weights[0].param.dtype)
     if dtype == params[0].dtype:
         return params
     masters = [
-        state["master"] if "master" in state else _first_master(weight)
+        state["master"] if "master" in state else first_master(weight)
         for weight, state in zip(weights, states, strict=True)
     ]
     # Where the parameter is not the rounded copy, someone has set it since the last step.
@@ -74,7 +74,7 @@ def _by_shape(tensors: list[Tensor]) -> list[list[int]]:
     return list(found.values())
 
 
-def _first_master(weight: Weight) -> Tensor:
+def first_master(weight: Weight) -> Tensor:
     param, layout = weight.param.detach(), weight.layout(None)
     master = torch.empty_like(param, dtype=working_dtype(param.dtype))
     return master.copy_(layout.wrap(weight.manifold.widen(layout.unwrap(param))))
@@ -95,7 +95,7 @@ def rounded_rows(weight: Weight, rows: Tensor) -> Tensor:
 
 
 def write_back(
-    weights: list[Weight], values: list[Tensor], states: list[State], moved: bool
+    weights: list[Weight], values: Sequence[Tensor], states: Sequence[State], moved: bool
 ) -> None:
     """Finish a step that has changed the `values` of like weights in place."""
     if values[0].dtype != weights[0].param.dtype:

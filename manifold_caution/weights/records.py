@@ -1,23 +1,24 @@
 """The record of each constraint, and the list of them all.
 
 A tag on a Parameter does not survive pickling, sharding or `load_state_dict(assign=True)`, so the
-record lives on the module. Optimizers are handed bare tensors, so every record in the process is
-also listed here, weakly, and a tensor is looked up by identity.
+record lives on each module that holds the weight. Optimizers are handed bare tensors, so every
+record in the process is also listed here, weakly, and a tensor is looked up by identity.
 """
 
-import copy
+import gc
+import sys
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import geoopt
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
-from .._private import after_parameters_are_copied, not_compiled, own_parameters
+from .._private import is_only_hook, own_parameters
 from ..caution import as_cautious
 from .views import View, as_matrix
 
@@ -44,6 +45,7 @@ class Constraint:
         name: The parameter's name in that module.
         path: The name by which the user knows it.
         manifold: The manifold.
+        is_named: Whether the user named it to `constrain`. If not, it is tied to one that they did.
     """
 
     def __init__(self, **state: Any) -> None:
@@ -53,7 +55,7 @@ class Constraint:
         # The view is plain data, so that its class may move.
         view = None if self._view is None else tuple(self._view)
         state = {"module": self.module(), "name": self.name, "path": self.path, "view": view}
-        return state | {"manifold": self.manifold, "tensor": self.tensor}
+        return state | {"manifold": self.manifold, "tensor": self.tensor, "is_named": self.is_named}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A strong reference would be a cycle, and keep a deleted model's memory until collected.
@@ -63,16 +65,35 @@ class Constraint:
         self.path: str = state.get("path", self.name)
         self.manifold: geoopt.Manifold = state["manifold"]
         self._view = view and View(*view)  # format 1 has none
-        anchor = Anchor(self, id(tensor))
-        self._anchor = weakref.ref(anchor)
+        self.is_named: bool = state.get("is_named", True)
+        self._anchor: Callable[[], Anchor | None] = lambda: None
         if tensor is not None:
-            tensor._constraint_anchor = anchor
+            self.anchor_to(tensor)
         registry.add(self)
 
-    def replace(self, manifold: geoopt.Manifold, view: View, path: str) -> None:
-        """Change the constraint in place, so that optimizers which hold the record see it."""
-        self.manifold, self._view, self.path = manifold, view, path
-        registry.add(self)
+    @classmethod
+    def put(cls, module: nn.Module, name: str, **state: Any) -> "Constraint":
+        """Record a constraint. An earlier record is changed, so that optimizers see the new one."""
+        records, state = (
+            vars(module).setdefault(ATTRIBUTE, {}),
+            {"module": module, "name": name, **state},
+        )
+        if name in records:
+            records[name].__setstate__(state)
+        else:
+            records[name] = cls(**state)
+        return records[name]
+
+    def extend_to(self, module: nn.Module, name: str, tensor: Tensor) -> None:
+        """Record this constraint on another module that holds the same `tensor`."""
+        state = {"manifold": self.manifold, "view": self._view, "tensor": tensor}
+        self.put(module, name, **state, is_named=False)
+
+    def anchor_to(self, tensor: Any) -> None:
+        present = getattr(getattr(tensor, "_constraint_anchor", None), "record", self)
+        if self.is_named or present is self or present not in registry.records:
+            anchor = tensor._constraint_anchor = Anchor(self, id(tensor))
+            self._anchor = weakref.ref(anchor)
 
     def view(self, tensor: Tensor) -> View:
         """Return the view of the parameter `tensor`, which may have been resized since."""
@@ -120,28 +141,43 @@ class Constraint:
 
 
 class Registry:
-    """Every live constraint."""
+    """Every live constraint.
+
+    Attributes:
+        version: Counts changes, so that an optimizer can tell when to look again.
+        guards: Functions that each register a hook with torch, for as long as a constraint exists.
+    """
 
     def __init__(self) -> None:
         self.records: weakref.WeakSet[Constraint] = weakref.WeakSet()
         self.version = 0
-        """Counts changes, so that an optimizer can tell when to look again."""
+        self.guards: list[Callable[[], RemovableHandle]] = []
+        self._handles: dict[Callable, RemovableHandle] = {}
 
     def add(self, record: Constraint) -> None:
-        if not self.version:
-            register_optimizer_step_pre_hook(_refuse_bare_optimizer)
-            after_parameters_are_copied(_copy_constraint)
-        self.records.add(record)
+        if record not in self.records:
+            self.records.add(record)
+            weakref.finalize(record, self._remove_guards, collecting=True).atexit = False
+        self._handles = {guard: self._handles.get(guard) or guard() for guard in self.guards}
         self.version += 1
 
     def remove(self, record: Constraint) -> None:
         self.records.discard(record)
         self.version += 1
+        self._remove_guards(collecting=False)
+
+    def _remove_guards(self, collecting: bool) -> None:
+        if next(iter(self.records), None) is None:
+            for guard, handle in list(self._handles.items()):
+                # The collector may run while torch loops over its hooks, which would then fail at
+                # the next one.
+                if not collecting or is_only_hook(handle):
+                    self._handles.pop(guard, handle).remove()
 
     def by_tensor(self) -> dict[int, list[Constraint]]:
-        """Return the records under the `id` of each constrained tensor."""
+        """Return the records under the `id` of each constrained tensor, the named ones first."""
         found: dict[int, list[Constraint]] = {}
-        for record in self.records:
+        for record in sorted(self.records, key=lambda record: not record.is_named):
             if (key := record.tensor_id) is not None:
                 found.setdefault(key, []).append(record)
         return found
@@ -163,32 +199,16 @@ def records_in(module: nn.Module) -> Iterator[Constraint]:
         yield from vars(submodule).get(ATTRIBUTE, {}).values()
 
 
-def _copy_constraint(original: Tensor, copied: Tensor, memo: dict) -> None:
-    """Keep the constraint on a tied weight that is copied without the module of its record."""
-    record = anchored(original)
-    if record is not None and id(record.module()) not in memo and anchored(copied) is None:
-        state = record.__getstate__() | {"module": None, "tensor": copied, "path": str(record)}
-        Constraint(**state | {"manifold": copy.deepcopy(record.manifold, memo)})
+def shared_with(places: list[tuple[nn.Module, str]]) -> list[tuple[nn.Module, str]]:
+    """Return every module and name in the process that holds one of the parameters at `places`.
 
-
-def keeps_constraints(optimizer: torch.optim.Optimizer) -> bool:
-    # ZeroRedundancyOptimizer leaves each step to an optimizer of the class that it was given.
-    return any(
-        getattr(o, "_keeps_constraints", False) for o in (optimizer, vars(optimizer).get("optim"))
-    )
-
-
-@not_compiled
-def _refuse_bare_optimizer(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    if not registry.records or keeps_constraints(optimizer):
-        return
-    constrained = registry.by_tensor()
-    for group in optimizer.param_groups:
-        for param in group["params"]:
-            if id(param) in constrained and (param.requires_grad or param.grad is not None):
-                record, kind = constrained[id(param)][0], type(optimizer).__name__
-                raise RuntimeError(
-                    f"{record} is constrained to {record.manifold!r}, and {kind} would take it "
-                    "off. Wrap the optimizer, as in manifold_caution.Cautious(optimizer), or use "
-                    "manifold_caution.AdamW."
-                )
+    A tensor does not know its holders, so all modules are searched. That takes tens of
+    milliseconds, and is skipped if nothing but its own module refers to each parameter.
+    """
+    lone = {"weight": nn.Parameter(torch.empty(0, device="cpu"))}
+    usual = sys.getrefcount(lone["weight"])
+    if all(sys.getrefcount(own_parameters(module)[name]) <= usual for module, name in places):
+        return places
+    ids = {id(own_parameters(module)[name]) for module, name in places}
+    modules = (found for found in gc.get_objects() if issubclass(type(found), nn.Module))
+    return [(m, name) for m in modules for name, p in own_parameters(m).items() if id(p) in ids]

@@ -1,8 +1,8 @@
 """Views: the shape and the order in which a manifold sees a weight's entries."""
 
+import itertools
 import math
 from collections.abc import Callable
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -54,19 +54,43 @@ class View(NamedTuple):
             self.only_reshapes and bool(self.shape) and length > 0 and row % length == 0
         )
 
-    def keeps_runs(self, strides: Shape, length: int) -> bool:
-        """Whether each run of `length` entries that is seen is in one piece in memory."""
-        return _keeps_runs(self, strides, length)
+    def stride_of_points(self, strides: Shape, length: int) -> int | None:
+        """Return the distance in memory between a point's entries, or None if they are scattered.
+
+        A point is a run of `length` entries that are seen, and the weight has these `strides`.
+        """
+        # Count entries in a mixed radix. A *span* (low, high) is the digit with those place values.
+        spans = []
+        for axis in reversed(self.order):
+            low, size = math.prod(self.factors[axis + 1 :]), min(self.factors[axis], length)
+            if length % size or self.factors[axis] % size:
+                return None
+            spans.append((low, low * size))
+            length //= size
+        in_memory = []
+        for (low, high), (start, end, stride) in itertools.product(
+            spans, _axes(self.shape, strides)
+        ):
+            a, b = max(low, start), min(high, end)
+            if a < b and (a % low or a % start or b % a or high % b or end % b):
+                return None
+            in_memory += [(stride * a // start, stride * b // start)] * (a < b)
+        in_memory.sort()
+        if any(inner[1] != outer[0] for inner, outer in itertools.pairwise(in_memory)):
+            return None
+        return in_memory[0][0] if in_memory else 1
 
 
-@lru_cache(maxsize=1024)
-def _keeps_runs(view: View, strides: Shape, length: int) -> bool:
-    steps = [stride for stride, size in zip(strides, view.shape, strict=True) if size > 1]
-    if view.only_reshapes and steps == sorted(steps, reverse=True):
-        return True
-    pieces = _indices(math.prod(view.shape)).floor_divide_(length).as_strided(view.shape, strides)
-    seen = view.apply(pieces).reshape(-1, length)
-    return bool((seen == seen[:, :1]).all())
+def _axes(shape: Shape, strides: Shape) -> list[tuple[int, int, int]]:
+    """Return each axis's span and stride, after joining those that follow each other in memory."""
+    axes = [(1, 1, 1)]
+    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
+        start, end, step = axes[-1]
+        if size == 1 or stride == step * end // start:
+            axes[-1] = start, end * size, step
+        else:
+            axes.append((end, end * size, stride))
+    return axes
 
 
 def _indices(count: int) -> Tensor:

@@ -1,6 +1,5 @@
 """One parameter as an optimizer sees it."""
 
-from collections.abc import Hashable
 from functools import cache
 from typing import Any
 
@@ -10,16 +9,18 @@ from torch import Tensor
 
 from .._private import version
 from ..caution import CautiousManifold, Mask, as_cautious
-from ..kernels import Fused, backend_for
 from ..manifolds import Euclidean
 from ..manifolds.linalg import working_dtype
-from .layouts import Layout, is_sharded, layout_by_rows, sum_over_shards, whole_layout
+from .layouts import Layout, is_sharded, layout_by_rows, whole_layout
 from .records import Constraint
 from .views import View
 
+Group = dict[str, Any]
+"""An optimizer's group of parameters, with its options."""
+
 
 @cache
-def _flat_space() -> CautiousManifold:
+def flat_space() -> CautiousManifold:
     return CautiousManifold(Euclidean())
 
 
@@ -38,13 +39,13 @@ class Weight:
         self.name: str = state["name"]
         self.constraint: Constraint | None = state["constraint"]
         self._given = given = state["_given"]
-        self.manifold = as_cautious(given) if isinstance(given, geoopt.Manifold) else _flat_space()
-        form = self.manifold.kernel_form()
+        self.manifold = as_cautious(given) if isinstance(given, geoopt.Manifold) else flat_space()
+        self.kernel_form = form = self.manifold.kernel_form()
         self.is_flat = form is not None and form.kind == "flat"
-        self.sphere = form if form is not None and form.kind == "sphere" else None
+        self._is_on_spheres = form is not None and form.kind == "sphere"
         self.under_a_metric = not self.manifold.has_ambient_coordinates
         self._view = View.reshaping((-1,), (-1,))
-        self._geometry = self.manifold.description
+        self.description = self.manifold.description
         self.manifold_parameters = list(self.manifold.geometry.parameters())
         """Such as a curvature or a scale, whether or not they are trained."""
         self.indirect_gradient: Tensor | None = None
@@ -78,25 +79,6 @@ class Weight:
         if not (ndim or self.is_flat or view.is_identity):
             return False
         return self.manifold.fits((1, *(view.point(ndim) or view.shape[1:])))
-
-    def batch_key(self, mask: Mask, any_shape: bool) -> Hashable:
-        """Return what weights must share in order to be stepped together."""
-        param = self.param
-        kind = mask, param.dtype, param.device
-        if is_sharded(param):
-            kind += param.device_mesh, param.placements  # type: ignore[attr-defined,assignment]
-        if any_shape:
-            return kind
-        alone = self._geometry is None or callable(mask) or self.padding_row is not None
-        # With these masks, AdamP reads the result of each weight's test on the host.
-        alone = alone or (self.is_flat and mask in ("vector", "householder"))
-        return self if alone else (kind, self._geometry, self.view)
-
-    def backend(self, fused: Fused) -> str | None:
-        """Return the name of the kernels that might step this weight."""
-        if not (self.is_flat or self.sphere) or is_sharded(self.param):
-            return None
-        return backend_for(self.param.device, working_dtype(self.param.dtype), fused)
 
     def like_param(self, stored: Tensor) -> Tensor:
         return self.layout(None).like_param(stored) if is_sharded(self.param) else stored
@@ -151,11 +133,11 @@ class Weight:
         if self.constraint is None:
             cure = "Start it from manifold.random(...), or call manifold_caution.project(model)."
         x, layout = self.param.detach(), self.layout(None)
-        if layout.groups:
+        if layout.shards:
             # All processes must agree, or the rest would wait for one that raised.
             shard = layout.unwrap(x).to(working_dtype(x.dtype))
             off = ~(self.manifold.defect(shard) <= self.manifold.allowance(x.dtype))
-            if not sum_over_shards([off.sum()], layout.groups)[0]:
+            if not layout.shards.sum([off.sum()])[0]:
                 return
         whole = whole_layout(self.param, self.view)
         point = whole.unwrap(x)
@@ -172,9 +154,13 @@ class Weight:
             self.manifold.check(rounded, self.name, cure)
             x.copy_(whole.wrap(self.manifold.projx(point)))
 
-    def layout(self, mask: Mask) -> Layout:
-        by_rows = (self.is_flat and mask != "vector") or self.sphere is not None
-        if by_rows and not callable(mask):
+    def layout(self, mask: Mask | None) -> Layout:
+        """Return the layout for a step under this mask, or for work that needs no mask."""
+        if self.is_flat:
+            by_rows = mask is None or mask.is_entrywise(flat=True)
+        else:
+            by_rows = self._is_on_spheres and not (mask and mask.is_users)
+        if by_rows:
             return layout_by_rows(self.param, self.view, 0 if self.is_flat else self.manifold.ndim)
         return whole_layout(self.param, self.view)
 

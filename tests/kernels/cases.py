@@ -23,6 +23,9 @@ GEOMETRIES = {
     "frobenius": mc.Sphere(ndim=2),
     "decay": mc.CautiousManifold(mc.Sphere(None), retraction="decay"),
 }
+HYPERBOLIC = {"ball": geoopt.PoincareBall(0.3), "lorentz": geoopt.Lorentz(2.0)}
+"""Only Triton's kernel takes these."""
+ALL = GEOMETRIES | HYPERBOLIC
 TABLE = [
     (kind, geometry, mask)
     for kind, geometry, mask in itertools.product(KINDS, GEOMETRIES, ("tangent", "ambient", None))
@@ -30,19 +33,34 @@ TABLE = [
 ]
 
 
-def run(kind, geometry, mask, shape, fused, dtype=torch.float64, device="cpu", steps=3):
+def weight(geometry, shape, dtype, device="cpu", by_columns=False):
+    x, manifold = torch.randn(shape, dtype=torch.promote_types(dtype, torch.float32)), ALL[geometry]
+    x = (
+        mc.CautiousManifold(manifold).placed(x / shape[-1] ** 0.5 if geometry in HYPERBOLIC else x)
+        if manifold
+        else x
+    )
+    x = (x.mT.contiguous().mT if by_columns else x).to(device, dtype)
+    return geoopt.ManifoldParameter(x, manifold) if manifold else torch.nn.Parameter(x)
+
+
+def gradient(geometry, p):
+    grad = torch.randn(p.shape, dtype=torch.promote_types(p.dtype, torch.float32)).to(p.device)
+    grad[1] = 0
+    if geometry.startswith("invariant"):
+        sphere = mc.Sphere(None, 2 if geometry.endswith("whole") else 1)
+        grad = sphere.proju(p.detach().to(grad.dtype), grad)
+    if geometry.endswith("one row"):
+        grad[-1] += p.detach()[-1]
+    return torch.empty_like(p).copy_(grad)
+
+
+def run(kind, geometry, mask, shape, fused, dtype=torch.float64, steps=3, **placement):
     """Return the weight, the optimizer's state and the share kept, after a few steps."""
     torch.manual_seed(0)
-    x, manifold = torch.randn(shape, dtype=dtype).to(device), GEOMETRIES[geometry]
-    p = geoopt.ManifoldParameter(manifold.projx(x), manifold) if manifold else torch.nn.Parameter(x)
+    p = weight(geometry, shape, dtype, **placement)
     opt = KINDS[kind]([p], mask=mask, fused=fused)
     for _ in range(steps):
-        grad = torch.randn(shape, dtype=dtype).to(device)
-        grad[1] = 0
-        if geometry.startswith("invariant"):
-            grad = mc.Sphere(None, 2 if geometry.endswith("whole") else 1).proju(p.detach(), grad)
-        if geometry.endswith("one row"):
-            grad[-1] += p.detach()[-1]
-        p.grad = grad
+        p.grad = gradient(geometry, p)
         opt.step()
     return p.detach(), opt.state_dict()["state"], opt.kept_share

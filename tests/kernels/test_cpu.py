@@ -8,7 +8,6 @@ import torch
 from torch.testing import assert_close
 
 import manifold_caution as mc
-from manifold_caution.kernels import backend
 from tests.kernels.cases import KINDS, TABLE, run
 from tests.optim.helpers import assert_identical, on
 
@@ -23,15 +22,13 @@ def two_threads():
 @pytest.mark.parametrize(("kind", "geometry", "mask"), TABLE)
 # Small; too large to store the whole update; and with rows of more than one segment.
 @pytest.mark.parametrize("shape", [(7, 13), (700, 200), (4, 35_000)])
-def test_the_fused_step_equals_the_plain_one(kind, geometry, mask, shape, monkeypatch):
-    calls, step = [], backend("cpu").step
-    monkeypatch.setattr(backend("cpu"), "step", lambda *args: calls.append(None) or step(*args))
+def test_the_fused_step_equals_the_plain_one(kind, geometry, mask, shape, kernel_runs):
     plain = run(kind, geometry, mask, shape, fused=False)
-    assert not calls
+    assert not kernel_runs
     assert_close(
         run(kind, geometry, mask, shape, fused=None), plain, rtol=1e-9, atol=1e-11, equal_nan=True
     )
-    assert len(calls) == 3
+    assert len(kernel_runs) == 3
 
 
 @pytest.mark.parametrize("kind", KINDS)

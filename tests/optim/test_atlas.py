@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import manifold_caution as mc
 from manifold_caution.atlas.probe import Probe
-from manifold_caution.caution import CautiousStep
+from manifold_caution.caution import NO_MASK, CautiousStep
 from tests.optim.helpers import assert_identical, network, on, snapshot, through_a_file, train
 from tests.zoo import ALL, F64
 
@@ -114,7 +114,7 @@ def test_the_probes_mean_is_the_trace_of_the_dense_riemannian_hessian(name):
         sum(cost(m.expmap(x, 1e-3 * e)) - 2 * cost(x) + cost(m.expmap(x, -1e-3 * e)) for e in basis)
         / 1e-6
     )
-    point, draws = CautiousStep(m.at(x), None), []
+    point, draws = CautiousStep(m.at(x), NO_MASK), []
     for step in range(3000):
         probe = Probe([point], 0, step)
         (v,) = probe.vectors

@@ -145,7 +145,7 @@ def test_the_decay_retraction_is_the_papers_sc_adamw(fused):
         (mc.AdamP, {"betas": (0.9, 1)}, "betas must be"),
         (mc.SGDP, {"momentum": 1}, "momentum must be"),
         (mc.AdamP, {"mask": "spherical"}, "Unknown mask"),
-        (mc.AdamW, {"capturable": True}, "capturable must be False"),
+        (mc.AdamW, {"differentiable": True}, "differentiable must be False"),
     ],
 )
 def test_bad_options_are_named(kind, options, message):

@@ -7,9 +7,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import manifold_caution as mc
-from benchmarks.common import count_operators, peak_bytes
+from benchmarks.common import peak_bytes
+from benchmarks.counting import count
 from manifold_caution.manifolds.linalg import orthonormalize_without_waiting
-from manifold_caution.optim import steps
+from manifold_caution.optim import batches
 from tests.optim.helpers import assert_identical
 from tests.zoo import F64, OURS
 
@@ -23,12 +24,12 @@ MAKERS = {
 }
 
 
-def together_and_alone(make, build, count=3):
+def together_and_alone(make, build):
     """Step some weights in one group, and their twins in a group each."""
     runs = []
     for grouped in (True, False):
         torch.manual_seed(0)
-        params = [build() for _ in range(count)]
+        params = [build() for _ in range(3)]
         optimizer = make(params if grouped else [{"params": [p]} for p in params])
         for step in range(3):
             for k, p in enumerate(params):
@@ -65,9 +66,9 @@ def test_under_every_mask_and_for_plain_weights(kind, mask, name):
     assert_close(*together_and_alone(lambda p: MAKERS[name](p, mask=mask), build))
 
 
-def layers(count, manifold, make, device="cpu", dtype=None, width=8):
+def layers(depth, manifold, make, device="cpu", dtype=None, width=8):
     model = nn.Sequential(
-        *(nn.Linear(width, width, device=device, dtype=dtype) for _ in range(count))
+        *(nn.Linear(width, width, device=device, dtype=dtype) for _ in range(depth))
     )
     if manifold is not None:
         mc.constrain(model, "*.weight", manifold())
@@ -87,14 +88,13 @@ def test_ten_times_the_layers_take_no_more_of_our_operators_and_none_waits(manif
             return mc.Cautious(torch.optim.SGD(params, 0.1, 0.9, foreach=True))
         return MAKERS[name](params)
 
-    # On the meta device, reading a value is an error.
-    few, many = (count_operators(layers(n, manifold, make, "meta", dtype).step) for n in (4, 40))
-    assert many == few
+    few, many = (count(layers(n, manifold, make, "meta", dtype).step) for n in (4, 40))
+    assert (many.operators, many.waits) == (few.operators, 0)
 
 
 @pytest.mark.parametrize("manifold", [None, mc.Stiefel])
 def test_chunks_bound_the_extra_memory(manifold, monkeypatch):
-    monkeypatch.setattr(steps, "CHUNK", 2**14)
+    monkeypatch.setattr(batches, "HOST_CHUNK", 2**14)
     few, many = (peak_bytes(layers(n, manifold, MAKERS["AdamW"], width=64).step) for n in (8, 64))
     assert many < 2 * few
 

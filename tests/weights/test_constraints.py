@@ -60,12 +60,15 @@ def test_a_constraint_survives(change):
     assert max(mc.violations(model).values()) < 1e-5
 
 
-@pytest.mark.parametrize("bare", [torch.optim.Adam, geoopt.optim.RiemannianAdam])
-def test_a_bare_optimizer_is_told_to_be_wrapped(bare):
+@pytest.mark.parametrize(
+    ("bare", "advice"),
+    [(torch.optim.Adam, "optimizer"), (geoopt.optim.RiemannianAdam, "torch.optim.Adam")],
+)
+def test_a_bare_optimizer_is_told_what_cautious_can_wrap(bare, advice):
     model = network()
     before, opt = copy.deepcopy(model.state_dict()), bare(model.parameters())
     with pytest.raises(
-        RuntimeError, match=r"Linear\.weight is constrained to Stiefel.*Cautious\(optimizer\)"
+        RuntimeError, match=rf"Linear\.weight is constrained to Stiefel.*Cautious\({advice}"
     ):
         train(model, opt, [0])
     assert_identical(model.state_dict(), before)

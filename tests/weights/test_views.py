@@ -11,7 +11,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import manifold_caution as mc
-from manifold_caution.kernels import backend
 from manifold_caution.weights.views import traced_view
 from tests.optim.helpers import OPTIMIZERS, assert_identical, through_a_file
 from tests.zoo import F64
@@ -74,15 +73,14 @@ def test_a_viewed_weight_steps_as_a_parameter_of_that_shape_does(kind, manifold,
     ],
 )
 def test_a_kernel_steps_a_view_whose_points_are_whole_in_memory(
-    kind, channels_last, fused, monkeypatch
+    kind, channels_last, fused, kernel_runs
 ):
-    (shape, view), calls, step = VIEWS[kind], [], backend("cpu").step
-    monkeypatch.setattr(backend("cpu"), "step", lambda *args: calls.append(None) or step(*args))
+    shape, view = VIEWS[kind]
     module = holding(torch.randn(shape, dtype=F64))
     module.to(memory_format=torch.channels_last if channels_last else torch.contiguous_format)
     mc.constrain(module, "w", mc.Sphere(), view=view)
     fit(module.w, mc.AdamW(module.parameters()), view, steps=1)
-    assert bool(calls) == fused
+    assert bool(kernel_runs) == fused
 
 
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=5), st.randoms(), st.integers(0, 5))

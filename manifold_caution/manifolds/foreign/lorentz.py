@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..base import KernelForm
 from ..linalg import dot, largest, nonzero, widened
 from .constant_curvature import ConstantCurvature, ConstantCurvatureSpace, over_root, shortened
 
@@ -82,6 +83,9 @@ class Lorentz(ConstantCurvature):
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         minkowski = dot(x[..., 1:], u[..., 1:], 1) - x[..., :1] * u[..., :1]
         return u + minkowski / self._k(x) * x
+
+    def kernel_form(self, retraction: str | None = None) -> KernelForm | None:
+        return KernelForm("lorentz", curvature=lambda: self.base.k)
 
     def to_chart(self, x: Tensor) -> Tensor:
         spatial = x[..., 1:]

@@ -131,7 +131,7 @@ class Product(Adapter):
     projx, proju, retr = _by_factor("projx"), _by_factor("proju"), _by_factor("retr")
     expmap, logmap, transp = _by_factor("expmap"), _by_factor("logmap"), _by_factor("transp")
     to_chart, from_chart = _by_factor("to_chart"), _by_factor("from_chart")
-    egrad2rgrad = _by_factor("egrad2rgrad")
+    egrad2rgrad, placed = _by_factor("egrad2rgrad"), _by_factor("placed")
 
     def retractions(self) -> dict[str, PointMap]:
         has_exp = all("exp" in factor.retractions() for factor in self.factors)

@@ -5,13 +5,19 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..base import PointMap
+from ..base import KernelForm, PointMap
 from ..linalg import dot, nonzero, widened
 from .constant_curvature import ConstantCurvature, ConstantCurvatureSpace, over_root, shortened
 
 MARGINS = {torch.float32: 4e-3, torch.float64: 1e-5}
 """geoopt keeps points this share of the radius inside the ball, since its distance fails nearer to
 the edge. So a step goes no further out: 6.2 / √−k in single precision, and 12.2 / √−k in double."""
+
+
+SHRUNK_TO = 0.1
+"""The share of the radius that a weight reaches, once it has been shrunk into the ball."""
+ROUNDED_OUT = 1.01
+"""No rounding, even to bfloat16, takes a point further out than this share of the radius."""
 
 
 def _tan_ratio(z: Tensor) -> Tensor:
@@ -81,6 +87,17 @@ class Stereographic(ConstantCurvature):
     @widened
     def projx(self, x: Tensor) -> Tensor:
         return torch.where(self.defect(x) > 0, _inside(x, self.base.k.to(x)), x)
+
+    def placed(self, x: Tensor) -> Tensor:
+        """Shrink a weight as a whole if it does not fit. The ball is open, with no nearest point.
+
+        On the rim, points would start far from each other and from any answer.
+        """
+        reach = self.defect(x).max()
+        return self.projx(x * torch.where(reach > ROUNDED_OUT, SHRUNK_TO / reach, 1))
+
+    def kernel_form(self, retraction: str | None = None) -> KernelForm | None:
+        return None if retraction == "retr" else KernelForm("ball", curvature=lambda: self.base.k)
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         return u

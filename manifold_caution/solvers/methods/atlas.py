@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ...atlas import cascade, probe, safeguards
 from ...atlas.settings import check_settings
+from ...caution import CautiousStep, Parts
+from ...caution import State as Moments
 from ..iteration import actual_decrease
 from ..state import ACCEPT, CASCADE_TRIAL, CHOOSE_NEXT, EGRAD, D, G, State, Vectors, try_step
 from ..vectors import dot
@@ -59,7 +61,7 @@ class Cascade:
         self.options: dict[str, Any] = {k: v for k, v in locals().items() if k != "self"}
         check_settings(self.options)
         self._step, self._averaged = 0, 0
-        self._proposed: list[cascade.Moments] | None = None
+        self._proposed: list[Moments] | None = None
 
     def propose(self, geometry: Any, active: Any) -> Tensor:
         """Return the next step of every problem. `geometry` is the run's `TorchGeometry`."""
@@ -73,7 +75,8 @@ class Cascade:
                 np.where(curvature > 0, curvature / CURVATURE, 1.0), device="cpu"
             )
             self._trace, self._backoff = torch.zeros_like(self._unit), torch.ones_like(self._unit)
-            self._moments = [cascade.first_moments(s.space.x, s.batch_dims) for s in steps]
+            self._moments = [_first_moments(s.space.x, variables.batch_dims) for s in steps]
+            self._parts = Parts(variables.batch_dims)
             self._slow = here.x
         self._commit(field, torch.as_tensor(active, device="cpu"))
         due = options["lookahead"] and self._step % options["lookahead_steps"] == 0
@@ -90,17 +93,23 @@ class Cascade:
             hutchinson = probe.Probe(steps, 0, self._step)
             images = variables.split(geometry.hessian(variables.join(hutchinson.vectors)))
             self._trace = probe.next_trace(hutchinson.estimate(images) / self._unit, self._trace)
-        parts = zip(steps, variables.split(geometry.read(EGRAD)), self._moments, strict=True)
-        inputs = [
-            cascade.Inputs(cautious, g / cascade.spread(self._unit, g), moments, options["lr"])
-            for cautious, g, moments in parts
-        ]
+        return variables.join(self._displacements(steps, variables.split(geometry.read(EGRAD))))
+
+    def _displacements(self, steps: list[CautiousStep], egrads: list[Tensor]) -> list[Tensor]:
+        """Return the masked step of each variable, within the radius."""
+        options, parts = self.options, self._parts
+        rule = cascade.Cascade(self._step, options["total_steps"], self._trace, parts)
+        self._proposed, directions, squares = [dict(moments) for moments in self._moments], [], []
+        for cautious, egrad, moments in zip(steps, egrads, self._proposed, strict=True):
+            space, egrad = cautious.space, egrad / parts.spread(self._unit, egrad)
+            covector = space.covector(egrad)
+            update = rule.propose(space, space.sharp(covector), moments)
+            directions.append(cautious.direction(update, egrad, covector))
+            squares.append(parts.total(space.squared_norm(directions[-1])))
+        rate = options["lr"] * cascade.cosine(self._step, options["total_steps"]) * self._backoff
         radius = probe.trust_radius(self._trace, options["probe_every"], options["min_radius"])
-        proposal = cascade.propose(
-            inputs, self._step, options["total_steps"], self._trace, radius, self._backoff
-        )
-        self._proposed = proposal.moments
-        return variables.join(proposal.displacements)
+        rate = rate * cascade.clamp(rate * probe.total_on_host(squares).sqrt(), radius)
+        return [direction * parts.spread(-rate, direction) for direction in directions]
 
     def _commit(self, field: Any, active: Tensor) -> None:
         """Keep or drop the moments of the last step, as Safe-Step decided."""
@@ -112,5 +121,10 @@ class Cascade:
         self._backoff = torch.where(active, following, self._backoff)
         for moments, new in zip(self._moments, self._proposed, strict=True):
             for name, old in moments.items():
-                moments[name] = torch.where(cascade.spread(kept, old).bool(), new[name], old)
+                moments[name] = torch.where(self._parts.spread(kept, old).bool(), new[name], old)
         self._proposed = None
+
+
+def _first_moments(x: Tensor, batch_dims: int) -> Moments:
+    moments = {name: torch.zeros_like(x) for name in cascade.Cascade.buffers}
+    return moments | {"trust_ratio": x.real.new_zeros(x.shape[:batch_dims])}

@@ -1,0 +1,194 @@
+"""The cautious step of a stack of weights, in torch. Kernels are copies of this.
+
+A step is a generator. It yields what must be summed over the shards of its weights, and is sent the
+sums. So the sums of all the weights can travel together.
+"""
+
+from collections import defaultdict
+from collections.abc import Generator, Iterable, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .._private import foreach, version
+from ..caution import CautiousStep, Rule, State
+from ..weights import masters
+from ..weights.padding import keep_padding, padding_mask
+from ..weights.weight import Weight
+from .stack import Stack, Tensors
+
+Result = TypeVar("Result")
+Summing = Generator[Tensor, Tensor, Result]
+MaskCounts = tuple[list[Weight], Any]
+"""Some weights, and for each the voters that its mask kept and all its voters: (2, weights)."""
+
+WARM_START = "warm_start."
+"""What comes before a warm start's name in the optimizer's state."""
+_UNPREFIXED = "singular_vector"  # its name in format 1, which distributed checkpoints look for
+
+
+class Step:
+    """One step of a stack, from the `values` of its weights or of their master copies."""
+
+    grad: Tensor
+    covector: Tensor | None
+
+    def __init__(self, stack: Stack, states: Sequence[State], values: Tensors = ()) -> None:
+        self.stack, self.states = stack, states
+        self.values = values or masters.values_of(stack.weights, states)
+        self.space = stack.manifold.at(stack.see(self.values), None, self._warm_starts())
+        self.counts: Tensor | None = None
+
+    def take(self, rule: Rule, grads: Tensors, lr: float, decay: float) -> Summing[Tensor | None]:
+        """Take the whole step, and return the mask's counts."""
+        self.set_gradients(grads)
+        displacement = yield from self.direction(self.propose(rule), -lr)
+        if lr:
+            yield from self.move(displacement, lr * decay)
+        self.finish(moved=bool(lr))
+        return self.counts
+
+    def set_gradients(self, grads: Tensors) -> None:
+        self.grad = self.stack.see(grads)
+        self.covector = self.space.covector(self.grad)
+
+    @property
+    def riemannian_gradient(self) -> Tensor:
+        """What a rule must be fed.
+
+        Fed the Euclidean gradient, Adam scales each coordinate by a radial part that never goes to
+        zero, and stalls short of the optimum.
+        """
+        assert self.covector is not None
+        return self.space.sharp(self.covector)
+
+    def propose(self, rule: Rule) -> Tensor:
+        """Return the rule's update, and give each weight's state what the rule has changed."""
+        stack, states = self.stack, self.states
+        start_state(rule, self.values, states)
+        given = {name: stack.see([state[name] for state in states]) for name in rule.buffers}
+        versions = {name: version(tensor) for name, tensor in given.items()}
+        state: State = given | {n: stack.joined([s[n] for s in states]) for n in rule.scalars}
+        if rule.counts_steps:
+            state["step"] = int(states[0]["step"])
+        update = rule.propose(self.space, self.riemannian_gradient, state)
+        for name, tensor in given.items():
+            if state[name] is not tensor:
+                self.replace_in_state(name, state[name])
+            elif version(tensor) != versions[name]:
+                stack.write([own[name] for own in states], tensor)
+        for name in rule.scalars:
+            self._put(name, stack.separated(state[name]))
+        return update
+
+    def direction(self, update: Tensor, length: float = 1.0) -> Summing[Tensor]:
+        """Return α·(M ⊙ u⊥)⊥, times `length`."""
+        cautious = yield from self._cautious(update)
+        masked = cautious.masked(update, self.grad, self.covector)
+        if cautious.counts is not None:
+            self.counts = cautious.counts = yield from self._summed(cautious.counts, masked)
+        return self.keep_padding(cautious.rescaled(masked, self.grad, length))
+
+    def move(self, displacement: Tensor, decay: float) -> Summing[None]:
+        """Retract, apply decoupled weight decay, and write the result into `values`."""
+        point = self.keep_padding(self.space.retract(displacement))
+        point = self.space.decayed(point, decay) if decay else point
+        self.stack.write(self.values, (yield from self._settled(point)))
+
+    def finish(self, moved: bool) -> None:
+        """Keep the warm starts, and round any master copies into their weights."""
+        for key, kept in self.space.memory.items():
+            self._put(key if key == _UNPREFIXED else WARM_START + key, self.stack.separated(kept))
+        masters.write_back(self.stack.weights, self.values, self.states, moved)
+
+    # AdamP's step changes these three.
+
+    def _cautious(self, update: Tensor) -> Summing[CautiousStep]:
+        yield from ()
+        return CautiousStep(self.space, self.stack.mask, self.stack.parts)
+
+    def _summed(self, counts: Tensor, masked: Tensor) -> Summing[Tensor]:
+        return (yield counts)
+
+    def _settled(self, point: Tensor) -> Summing[Tensor]:
+        yield from ()
+        return point
+
+    # State and padding.
+
+    def replace_in_state(self, name: str, seen: Tensor) -> None:
+        """Give each weight's state a new tensor, and leave any that it had as it was."""
+        pairs = zip(self.stack.weights, foreach.copies(self.stack.split(seen)), strict=True)
+        self._put(name, [weight.like_param(part) for weight, part in pairs])
+
+    def _put(self, name: str, tensors: Tensors) -> None:
+        for state, tensor in zip(self.states, tensors, strict=True):
+            state[name] = tensor
+
+    def _warm_starts(self) -> dict[str, Tensor]:
+        """Return those that every weight's state has."""
+        keys = (k for k in self.states[0] if k.startswith(WARM_START) or k == _UNPREFIXED)
+        return {
+            key.removeprefix(WARM_START): self.stack.joined([state[key] for state in self.states])
+            for key in keys
+            if all(key in state for state in self.states)
+        }
+
+    @cached_property
+    def _padding(self) -> Tensor | None:
+        stack = self.stack
+        row = stack.weights[0].padding_row
+        return padding_mask(stack.layout.view, row, stack.manifold.ndim, self.space.x)
+
+    def keep_padding(self, tensor: Tensor) -> Tensor:
+        return keep_padding(tensor, self.space.x, self._padding)
+
+
+def start_state(rule: Rule, values: Tensors, states: Sequence[State]) -> None:
+    """Give each state the zeros that it lacks, in the dtype of the value that is stepped."""
+    for name in (*rule.buffers, *rule.scalars):
+        for state, value in zip(states, values, strict=True):
+            if name not in state:
+                is_scalar = name in rule.scalars
+                state[name] = value.real.new_zeros(()) if is_scalar else torch.zeros_like(value)
+            elif state[name].dtype is not value.dtype and name in rule.buffers:
+                state[name] = state[name].to(value)  # the model was cast between two steps
+
+
+def completed(step: Summing[Result]) -> Result:
+    """Run a step of weights that are not sharded."""
+    sums: Any = None
+    try:
+        while True:
+            sums = step.send(sums)
+    except StopIteration as end:
+        return end.value
+
+
+def run_steps(steps: Iterable[tuple[Any, Summing[Any]]]) -> list[MaskCounts]:
+    """Run each (batch, step), and return the masks' counts.
+
+    A step of whole weights ends before the next begins. Those of shards go in lockstep.
+    """
+    found, waiting = [], defaultdict(list)
+
+    def resume(batch: Any, step: Summing[Any], sums: Any) -> None:
+        try:
+            sums = step.send(sums)
+            waiting[batch.shards, sums.device].append((batch, step, sums))
+        except StopIteration as end:
+            found.append((batch.weights, end.value))
+
+    for batch, step in steps:
+        if batch.shards is None:
+            found.append((batch.weights, completed(step)))
+        else:
+            resume(batch, step, None)
+    while waiting:
+        shards, _ = key = next(iter(waiting))
+        batches, paused, parts = zip(*waiting.pop(key), strict=True)
+        for resumed in zip(batches, paused, shards.sum(parts), strict=True):
+            resume(*resumed)
+    return [(weights, counts) for weights, counts in found if counts is not None]

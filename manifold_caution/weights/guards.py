@@ -1,0 +1,96 @@
+"""Two hooks that keep a constraint from being lost in silence. They exist only while one does."""
+
+import bisect
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from geoopt.optim.mixin import OptimMixin
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.parameter import is_lazy
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .._private import flattened_modules, is_flattened, not_compiled
+from .layouts import is_sharded
+from .records import ATTRIBUTE, Constraint, anchored, registry
+
+_FLAT_COPY = (
+    "A flat copy cannot keep a constraint. Give the optimizer the weight itself, as "
+    "DistributedDataParallel and FSDP2's fully_shard do."
+)
+
+
+def _record_tie(module: nn.Module, name: str, param: Tensor | None) -> None:
+    """Record its constraint on a module that is given a constrained weight."""
+    own = vars(module).get(ATTRIBUTE, {}).get(name)
+    if param is None:
+        return
+    if (record := anchored(param)) is None:
+        if own is not None:
+            own.anchor_to(param)
+    elif own is None or (own is not record and not own.is_named):
+        record.extend_to(module, name, param)
+
+
+@not_compiled
+def _refuse_bare_optimizer(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    # ZeroRedundancyOptimizer leaves each step to an optimizer of the class that it was given.
+    if any(getattr(o, "_keeps_constraints", 0) for o in (optimizer, vars(optimizer).get("optim"))):
+        return
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    constrained = registry.by_tensor()
+    moving = [param for param in params if param.requires_grad or param.grad is not None]
+    for record in (constrained[id(param)][0] for param in moving if id(param) in constrained):
+        cure = "Wrap the optimizer, as in manifold_caution.Cautious(optimizer), or use"
+        if isinstance(optimizer, OptimMixin | torch.optim.LBFGS):  # which Cautious refuses
+            cure = "Use manifold_caution.Cautious(torch.optim.Adam(params)), or"
+        raise RuntimeError(
+            f"{record} is constrained to {record.manifold!r}, and {type(optimizer).__name__} would "
+            f"take it off. {cure} manifold_caution.AdamW."
+        )
+    refuse_hidden_weights(moving, constrained)
+
+
+def refuse_hidden_weights(
+    params: Iterable[Tensor], constrained: dict[int, list[Constraint]]
+) -> None:
+    """Raise an error if stepping one of `params` would move a constrained weight that it hides."""
+    records = (found[0] for found in constrained.values())
+    spans = [(*span, record) for record in records if (span := _memory_of(record.tensor))]
+    spans.sort(key=lambda span: span[0])
+    for param in params if constrained or registry.records else ():
+        hidden = [
+            vars(module).get(ATTRIBUTE, {}).get(name) for module, name in flattened_modules(param)
+        ]
+        if id(param) in constrained:
+            hidden += constrained[id(param)] * is_flattened(param)
+        elif (span := _memory_of(param)) and param.requires_grad:
+            before = bisect.bisect_left(spans, span[1], key=lambda other: other[0])
+            hidden += [spans[before - 1][2]] if before and spans[before - 1][1] > span[0] else []
+        for record in filter(None, hidden):
+            raise RuntimeError(
+                f"{record} is constrained to {record.manifold!r}, but the optimizer would step it "
+                f"through another tensor, of shape {tuple(param.shape)}. {_FLAT_COPY}"
+            )
+
+
+def swapped_error(name: str, manifold: Any) -> RuntimeError:
+    return RuntimeError(
+        f"{name} is on {manifold!r}, and another tensor has taken its place in the optimizer's "
+        f"param_groups. {_FLAT_COPY}"
+    )
+
+
+def _memory_of(tensor: Tensor | None) -> tuple[int, int] | None:
+    """Return the first and the last address of a contiguous tensor."""
+    if tensor is None or is_lazy(tensor) or is_sharded(tensor) or tensor.layout != torch.strided:
+        return None
+    start = tensor.data_ptr() if tensor.is_contiguous() and not tensor.is_meta else 0
+    return (start, start + tensor.nbytes) if start and tensor.numel() else None
+
+
+registry.guards += [
+    lambda: register_module_parameter_registration_hook(_record_tie),
+    lambda: register_optimizer_step_pre_hook(_refuse_bare_optimizer),
+]

@@ -1,8 +1,8 @@
-# Every target sets up what it needs in .venv.
+# Every target but gpu sets up what it needs in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test integrations tutorials docs
+.PHONY: demo test integrations tutorials docs gpu
 
 demo: .venv/ready
 	$(BIN)/python examples/digits.py
@@ -23,6 +23,14 @@ tutorials: .venv/extras
 
 docs: .venv/extras
 	$(BIN)/sphinx-build -q -W --keep-going docs build/site
+
+# It installs nothing, and so runs on a machine with no network. DEVICE=cpu rehearses it, small.
+DEVICE ?= cuda
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+GPU_OPTIONS := --device $(DEVICE) $(if $(filter cpu,$(DEVICE)),--shrink 32)
+gpu:
+	$(GPU_PYTHON) -m benchmarks.devices $(GPU_OPTIONS); compared=$$?; \
+	$(GPU_PYTHON) -m benchmarks.steps $(GPU_OPTIONS) && exit $$compared
 
 # The tests use timm's optimizer modules alone, which need none of its dependencies.
 .venv/ready: pyproject.toml

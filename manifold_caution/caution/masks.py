@@ -205,7 +205,8 @@ def _by_sign(u: Tensor, proposed: Tensor, g: Tensor, parts: Parts) -> Masked:
     keep = agreement.clamp_min_(0)
     kept = parts.total(keep)
     voters = margin.lerp_(kept, 2)  # 2·kept − margin
-    return Masked(_weighted(u, keep), torch.stack([kept, voters]))
+    is_plain = not (u.is_complex() or u.requires_grad)
+    return Masked(keep.mul_(u) if is_plain else _weighted(u, keep), torch.stack([kept, voters]))
 
 
 def _tallied(u: Tensor, keep: Tensor, agreement: Tensor, parts: Parts) -> Masked:

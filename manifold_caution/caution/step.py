@@ -34,11 +34,12 @@ class CautiousStep:
         return masked
 
     def rescaled(self, masked: Tensor, egrad: Tensor, length: float = 1.0) -> Tensor:
-        """Make what the mask kept tangent again, and multiply it by α and by `length`."""
+        """Make `masked` tangent again, and multiply it by α and `length`. It may be overwritten."""
         if not self.mask.stays_tangent(self.space):
             # Without this projection, the part that the mask adds off the tangent space can climb.
             masked = self.space.descent(masked, egrad)
         if self.counts is None:
             return masked if length == 1 else masked * length
         alpha = self.mask.alpha(self.counts)
-        return masked * self.parts.spread(alpha if length == 1 else alpha * length, masked)
+        factor = self.parts.spread(alpha if length == 1 else alpha * length, masked)
+        return masked * factor if masked.requires_grad else masked.mul_(factor)

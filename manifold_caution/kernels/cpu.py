@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from .._private import call_at, entry_point, pointer_at
 from ..caution import Averages
 from ..caution.masks import MAX_ALPHA
-from .jit import cached, inlined, parallel, uncounted
+from .jit import IS_ON, cached, inlined, parallel, uncounted
 from .plan import (
     ADAM,
     AMBIENT,
@@ -156,7 +156,7 @@ def _vote(
     return xm, math.sqrt(mm) if mm < math.inf else _long_norm(u), kept, voters
 
 
-@inlined
+@uncounted
 def _long_norm(u: Array) -> float:
     """Return a norm whose square overflows."""
     norm = 0.0
@@ -404,7 +404,7 @@ def _address_of_run(dtype: type) -> int:
 def takes(target: Target) -> bool:
     """Whether the kernel can step this. Each point must be in one piece."""
     is_round = target.geometry in (FLAT, SPHERE, INVARIANT)
-    return is_round and target.stride == 1 and not numba.config.DISABLE_JIT
+    return is_round and target.stride == 1 and IS_ON
 
 
 class Kernel:

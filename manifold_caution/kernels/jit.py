@@ -9,6 +9,9 @@ import numba
 
 from .._private import NO_REFERENCE_COUNTS, cached_on_disk
 
+IS_ON = not numba.config.DISABLE_JIT
+"""If not, torch takes over from the kernels that read raw memory or NumPy's records."""
+
 # These flags let sums vectorise. The rest of fastmath would assume that there are no NaNs.
 VECTORISED = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
 # For loops and scalar code that is never passed as a C pointer. It takes a fifth off compiling.

@@ -13,7 +13,7 @@ class FlatSpace(EmbeddedSpace):
     has_length_scale = False
 
     def decayed(self, point: Tensor, decay: float) -> Tensor:
-        return point.add(self.x, alpha=-decay)
+        return point.add_(self.x, alpha=-decay)
 
     def hessian_correction(self, egrad: Tensor, v: Tensor) -> Tensor:
         return torch.zeros_like(v)

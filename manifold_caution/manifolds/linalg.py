@@ -192,12 +192,13 @@ def _cholesky_qr(y: Tensor, gram: Tensor) -> Tensor:
 
 
 def orthonormalize_step(y: Tensor) -> Tensor:
-    """Do as `orthonormalize`, for a condition number of at most ε^(−⅓).
+    """Do as `orthonormalize`, for a condition number of at most ε^(−⅓)."""
+    is_differentiated = y.requires_grad and torch.is_grad_enabled()
+    return orthonormalize(y) if y.is_cpu or is_differentiated else cholesky_qr2(y)
 
-    Two passes of Cholesky QR are then accurate (Yamamoto et al., 2015), and the host need not wait.
-    """
-    if y.is_cpu or (y.requires_grad and torch.is_grad_enabled()):
-        return orthonormalize(y)
+
+def cholesky_qr2(y: Tensor) -> Tensor:
+    """Return Q with no wait. The second pass mends the first, if cond(y) is well below 1 / √ε."""
     for _ in range(2):
         r = torch.linalg.cholesky_ex(y.mH @ y, upper=True).L
         y = torch.linalg.solve_triangular(r, y, upper=True, left=False)

@@ -74,7 +74,8 @@ def singular_function(
     def linearize(a: Tensor) -> Linearization:
         u, s, vh = svd(a)
         if proper:
-            last = torch.linalg.det(u @ vh).sign().unsqueeze(-1)
+            # In `det`, the product of a large matrix's pivots would underflow on its way to ±1.
+            last = torch.linalg.slogdet(u @ vh).sign.unsqueeze(-1)
             signs = torch.cat([torch.ones_like(s[..., 1:]), last], -1)
             u, s = u * signs.unsqueeze(-2), s * signs
         images, slopes = function(s)
@@ -157,6 +158,10 @@ class _RotationLogarithm(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
         ctx.mark_non_differentiable(output)
+
+    @staticmethod
+    def vmap(info: Any, axes: tuple[int], a: Tensor) -> tuple[Tensor, int]:
+        return _RotationLogarithm.apply(a.movedim(axes[0], 0)), 0
 
 
 def _schur_logarithm(rotation: np.ndarray) -> np.ndarray:

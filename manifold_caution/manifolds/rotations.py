@@ -42,7 +42,7 @@ class Rotations(Orthonormal):
         return KernelForm("stiefel") if plain else None
 
     def defect(self, x: Tensor) -> Tensor:
-        reflects = torch.linalg.det(x)[..., None, None] < 0
+        reflects = torch.linalg.slogdet(x).sign[..., None, None] < 0
         return torch.maximum(super().defect(x), 2.0 * reflects)
 
     def _check_shape(self, shape: tuple[int, ...], name: str) -> tuple[bool, str | None]:

@@ -224,7 +224,8 @@ class Atlas(ManifoldOptimizer):
         self, closure: Closure | None, stacks: list[Stack], trial: Trial, probing: bool
     ) -> Any:
         options, count = self.param_groups[0], self.param_groups[0]["step"] + 1
-        replay, trace = Replay([w.param for w in trial.weights]), _scalars(options["trace"])
+        replay = Replay([] if closure is None else [weight.param for weight in trial.weights])
+        trace = _scalars(options["trace"])
 
         def loss_again() -> Any:
             with replay.again(), Buffers().restored():

@@ -111,6 +111,7 @@ class ManifoldOptimizer(checkpoints.Checkpointed):
     def _plan(self, need_grad: bool = True) -> list[Batch]:
         """Return the batches to step. The weights and the options are checked before any step."""
         key: list[Any] = [registry.version]
+        device = None
         for group in self.param_groups:
             self._parse_group(group)
             params = group["params"]
@@ -121,9 +122,10 @@ class ManifoldOptimizer(checkpoints.Checkpointed):
             moving = [p for p, move in zip(params, moves, strict=True) if move is not None]
             key += id(group), group["mask"], self._method(group), [*map(id, params)], moves
             key += forms(moving)
+            device = moving[0].device if moving else device
         known, batches = self._plans.get(need_grad, (None, []))
         is_current = key == known and self._curvatures.are_unchanged()
-        if moving and is_capturing(moving[0].device):
+        if device and is_capturing(device):
             self._allow_capture(batches if is_current else None)
         if not is_current:
             self._find_all_weights()

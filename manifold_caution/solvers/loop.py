@@ -116,6 +116,7 @@ class Solve:
         self._tables = np.zeros((count, 4, max(pairs, WINDOW)))
         # On a device, only a batch's vectors are worth bringing to the host.
         self._compiled = options.fused and n <= LARGEST_COMPILED and (x.is_cpu or count > 1)
+        self._compiled = self._compiled and import_module("..kernels.jit", __package__).IS_ON
         self._blocks = np.zeros(0, BLOCK)
         if self._compiled:
             self._advance = import_module(".compiled", __package__).advance

@@ -35,8 +35,9 @@ def _record_tie(module: nn.Module, name: str, param: Tensor | None) -> None:
 
 @not_compiled
 def _refuse_bare_optimizer(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    # ZeroRedundancyOptimizer leaves each step to an optimizer of the class that it was given.
-    if any(getattr(o, "_keeps_constraints", 0) for o in (optimizer, vars(optimizer).get("optim"))):
+    # A wrapper, such as ZeroRedundancyOptimizer, leaves the step to an optimizer that it holds.
+    held = (v for v in vars(optimizer).values() if isinstance(v, torch.optim.Optimizer))
+    if any(getattr(each, "_keeps_constraints", False) for each in (optimizer, *held)):
         return
     params = [param for group in optimizer.param_groups for param in group["params"]]
     constrained = registry.by_tensor()

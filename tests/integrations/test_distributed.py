@@ -6,17 +6,20 @@ import sys
 from datetime import timedelta
 from unittest.mock import patch
 
+import geoopt
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.testing import assert_close
 
 import manifold_caution as mc
+from manifold_caution.optim.step import Step
+from tests.kernels.cases import KINDS
 from tests.optim.helpers import OPTIMIZERS, assert_identical, network, train, wrapped
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # torch's advice on loading in one process
@@ -69,7 +72,7 @@ def restore(model, optimizer, folder):
 def error_of(call):
     try:
         call()
-    except (TypeError, ValueError) as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         return str(error)
     return ""
 
@@ -95,6 +98,35 @@ def count_messages(name, depth, rows):
     with patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
         optimizer.step()
     return all_reduce.call_count
+
+
+def kernel_model():
+    """Spheres by rows, by columns and whole, and a matrix that is scale-invariant as a whole."""
+    torch.manual_seed(0)
+    model = nn.Sequential(*map(nn.Linear, (6, 7, 5, 9, 5, 3), (7, 5, 9, 5, 3, 1)))
+    model[3].register_forward_hook(lambda m, _, y: (y - m.bias) / m.weight.norm() + m.bias)
+    model[4].register_forward_hook(lambda m, _, y: (y - m.bias) / m.weight.norm(dim=1) + m.bias)
+    mc.constrain(model, "0.weight", mc.Sphere())
+    mc.constrain(model, "1.weight", mc.Sphere(), view=lambda w: w.T)
+    return mc.constrain(model, "[25].weight", mc.Sphere(2.0, ndim=2))
+
+
+def in_kernels(name, rows):
+    """Train in Triton's interpreter, with no gather. Return the weights and the share kept."""
+    model = sharded(kernel_model())
+    optimizer = KINDS[name](model.parameters(), fused="triton")
+    train(model, optimizer, range(1), rows)
+    # Cautious projects the gradients that it feeds in torch, which gathers columns.
+    forbidden = (Step, "move") if name == "Cautious" else (DTensor, "full_tensor")
+    with patch.object(*forbidden, side_effect=AssertionError(forbidden)):
+        train(model, optimizer, range(1, 3), rows)
+    return whole(model), optimizer.kept_share
+
+
+def under_fsdp1(use_orig_params):
+    model = mc.constrain(nn.Sequential(nn.Linear(6, 1)), "0.weight", mc.Sphere(None))
+    options = {"use_orig_params": use_orig_params, "device_id": torch.device("cpu")}
+    return error_of(lambda: mc.AdamW(FullyShardedDataParallel(model, **options).parameters()))
 
 
 def work(rank, folder):
@@ -143,6 +175,13 @@ def work(rank, folder):
         train(model, VARIANTS[name](model.parameters()), range(4), rows)
         found["columns", name] = whole(model)
         found["messages", name] = [count_messages(name, depth, rows) for depth in (2, 6)]
+        found["kernels", name] = in_kernels(name, rows)
+    found["FSDP1"] = [under_fsdp1(use_orig_params) for use_orig_params in (False, True)]
+    model = nn.Sequential(nn.Linear(6, 1))
+    model[0].weight = geoopt.ManifoldParameter(mc.Sphere().random(1, 6).data, mc.Sphere())
+    model = sharded(mc.constrain(model))
+    train(model, mc.AdamW(model.parameters(), lr=0.1), range(3), rows)
+    found["adopted"] = whole(model)["0.weight"]
     from torch.distributed.optim import ZeroRedundancyOptimizer  # whose import warns
 
     model = model_to_train()
@@ -166,6 +205,7 @@ def folder(tmp_path_factory):
         str(path),
     ]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    environment["TRITON_INTERPRET"] = "1"
     workers = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(2)]
     try:
         assert [worker.wait(300) for worker in workers] == [0, 0]
@@ -213,6 +253,22 @@ def test_weights_that_are_split_by_columns_step_as_in_one_process(name, ranks):
     alone = partly_plain_model()
     train(alone, VARIANTS[name](alone.parameters()), range(4))
     assert_close(ranks[0]["columns", name], alone.state_dict(), rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_the_triton_kernel_steps_uneven_and_empty_shards(name, ranks):
+    alone = kernel_model()
+    train(alone, optimizer := KINDS[name](alone.parameters(), fused=False), range(3))
+    expected = alone.state_dict(), optimizer.kept_share
+    assert_close(ranks[0]["kernels", name], expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_flat_parameter_of_fsdp1_is_refused_with_the_weights_name(ranks):
+    assert all("0.weight is constrained" in error for error in ranks[0]["FSDP1"])
+
+
+def test_an_adopted_manifold_parameter_survives_sharding(ranks):
+    assert ranks[0]["adopted"].norm() == pytest.approx(1)
 
 
 def test_a_zero_redundancy_optimizer_equals_one_process(ranks):

@@ -1,6 +1,7 @@
 """What only a new process shows: the import, Numba's cache, and its pool of threads."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -16,12 +17,13 @@ def step(size):
 """
 
 
-def run(code, *flags, **environment):
+def run(code, *flags, cwd=ROOT, **environment):
     command = [sys.executable, *flags, "-c", code]
     done = subprocess.run(
-        command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True
+        command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True
     )
     assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
 
 
 def test_the_import_is_silent_and_leaves_the_filters():
@@ -66,3 +68,32 @@ assert torch.get_num_threads() == 2
 multiprocessing.set_start_method("spawn")
 """
     run(STEP + code)
+
+
+def test_a_warm_cache_gives_the_bits_of_a_cold_one_until_a_constant_changes(tmp_path):
+    shutil.copytree(ROOT / "manifold_caution", tmp_path / "manifold_caution")
+    code = """
+import numpy as np, torch, manifold_caution as mc
+torch.manual_seed(0)
+p, a = torch.nn.Parameter(torch.randn(700, 200)), np.random.default_rng(0).random((40, 5))
+optimizer = mc.AdamP([p])
+for threads in (1, 2):
+    torch.set_num_threads(threads)
+    p.grad = mc.Sphere(None).proju(p.detach(), torch.randn_like(p))
+    optimizer.step()
+print(p.double().square().sum().item())
+"""
+    solve = "print(mc.minimize(lambda x: (a * (x - 1) ** 4).sum(), a, mc.Stiefel()).x.tobytes())"
+    settings = {"cwd": tmp_path, "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    cold, warm = (run(code + solve, **settings) for _ in range(2))
+    assert cold == warm
+    masks = tmp_path / "manifold_caution/caution/masks.py"
+    masks.write_text(masks.read_text().replace("MAX_ALPHA = 1000.0", "MAX_ALPHA = 1.0000"))
+    assert run(code, **settings).split()[0] != cold.split()[0]
+
+
+def test_everything_runs_with_numba_turned_off():
+    solve = "assert mc.minimize(sum, [1, 2], mc.Sphere()).success\n"
+    solve += "assert mc.minimize(lambda x: x[0] @ x[1], np.eye(3, 2) + 1, mc.Stiefel()).success\n"
+    solve += "assert mc.least_squares(lambda x: x.diff() - 1, torch.zeros(200)).success"
+    run(f"import numpy as np{STEP}step(3); step(100_000)\n{solve}", NUMBA_DISABLE_JIT="1")

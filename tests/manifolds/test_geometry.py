@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import manifold_caution as mc
-from tests.zoo import F64, OURS, tensor
+from tests.zoo import ALL, F64, OURS, tensor
 
 
 class LargestTensor(TorchDispatchMode):
@@ -149,3 +149,41 @@ def test_a_subclass_whose_projection_is_not_one_is_refused():
     x = mc.Stiefel().random(5, 3)
     with pytest.raises(TypeError, match="not a projection"):
         mc.CautiousManifold(Mine()).step(x, x, x, 0.1)
+
+
+def test_to_frame_whitens_a_positive_definite_matrix():
+    x, eye = torch.diag(torch.tensor([4.0, 9])), torch.eye(2)
+    assert_close(mc.PositiveDefinite().to_frame(x, eye), torch.diag(torch.tensor([1 / 4, 1 / 9])))
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_frame_makes_the_metric_the_dot_product(name):
+    m, x = mc.CautiousManifold(ALL[name].manifold), ALL[name].point()
+    for manifold in (m, m.geometry) if m.has_frame else ():
+        u = m.proju(x, torch.randn_like(x))
+        coordinates = manifold.to_frame(x, u)
+        assert_close(coordinates.abs().square().sum(), m.inner(x, u).sum())
+        assert_close(manifold.from_frame(x, coordinates), u)
+
+
+@pytest.mark.parametrize("name", [name for name in OURS if name.startswith("sphere")])
+@pytest.mark.parametrize("real", [torch.float32, F64])
+@pytest.mark.parametrize("gap", [0, 1e-12, 1e-6, 1e-3])
+def test_the_logarithm_at_and_near_the_antipode(name, real, gap):
+    m, x = OURS[name].manifold, OURS[name].point((5,), real)
+    y = OURS[name].near(-x, gap) if gap else -x
+    v = m.logmap(x, y)
+    assert_close(m.norm(x, v), m.dist(x, y))
+    assert_close(m.proju(x, v), v)
+    assert_close(m.expmap(x, v), y)
+
+
+WITH_A_DISTANCE = ["euclidean", "sphere", "sphere-complex", "grassmann", "rotations", "ball"]
+WITH_A_DISTANCE += ["positive-definite", "geoopt-poincare", "geoopt-lorentz", "geoopt-scaled"]
+
+
+@pytest.mark.parametrize("name", WITH_A_DISTANCE)
+def test_the_squared_distance_under_vmap(name):
+    m, x, y = mc.CautiousManifold(ALL[name].manifold), ALL[name].point((3,)), ALL[name].point((3,))
+    y[0] = x[0]
+    assert_close(torch.vmap(m.dist2)(x, y), m.dist2(x, y))

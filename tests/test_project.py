@@ -27,12 +27,13 @@ LAYERS = [
     "kernels",
     "problems",
     "weights",
+    "batches",
     "optim",
     "solvers",
     "checks",
     "_checkpoints",
 ]
-SOLVING, TRAINING = {"problems", "solvers"}, {"weights", "optim"}
+SOLVING, TRAINING = {"problems", "solvers"}, {"weights", "batches", "optim"}
 
 
 def examples(page):

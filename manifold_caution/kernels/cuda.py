@@ -106,6 +106,7 @@ class Kernel:
         scalars = np.zeros((len(targets), _ROW), np.float32)
         scalars[:, :3] = [(t.radius, t.length**0.5, t.whole_size**0.5) for t in targets]
         self._scalars = self._upload(scalars)
+        self._indices: dict[tuple[int, ...], Tensor] = {}
         self._spare: Tensor | None = None
         self._set_addresses(addresses)
         with self._on_device():  # so that a failure to compile comes before any change
@@ -207,6 +208,16 @@ class Kernel:
 
     def _arguments(self, launch: Launch) -> tuple[Tensor, ...]:
         return self._table, launch.owners, self._scalars, self._records
+
+    def set_curvature(self, targets: tuple[int, ...], k: Tensor) -> None:
+        """Give some hyperbolic targets geoopt's `k` for their radius, without a wait."""
+        if targets not in self._indices:
+            self._indices[targets] = self._upload(np.array(targets))
+        radii, index = self._scalars[:, tiles.RADIUS.value], self._indices[targets]
+        if k.device == radii.device:
+            radii.index_put_((index,), k.to(radii.dtype).reshape(()))
+        else:
+            radii.index_fill_(0, index, float(k))
 
     @property
     def can_be_captured(self) -> bool:

@@ -21,8 +21,8 @@ LEAN = {"no_cfunc_wrapper": True, "no_rewrites": True}
 def _digest_of_sources() -> str:
     """Numba watches only a function's own file, though it compiles in constants from others."""
     package = Path(__file__).parent.parent
-    # Nothing that is compiled imports from the two that are left out.
-    files = (f for f in sorted(package.rglob("*.py")) if f.parent.name not in ("optim", "weights"))
+    above = ("weights", "batches", "optim")  # nothing that is compiled imports from these
+    files = (f for f in sorted(package.rglob("*.py")) if f.parent.name not in above)
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

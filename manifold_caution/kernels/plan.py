@@ -42,9 +42,8 @@ class Target(NamedTuple):
     """The distance between a point's entries, which is 1 for a row. That many points interleave."""
     norm_rule: int = DRIFT
     radius: float = 1.0
-    """On `BALL` and `LORENTZ`, geoopt's k."""
     whole_size: int = 0
-    """The entries of all the shards together."""
+    """The entries of all the shards together, for AdamP's test."""
     spans_shards: bool = False
     """Whether each point has entries in every shard."""
 

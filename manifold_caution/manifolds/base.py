@@ -33,8 +33,6 @@ class KernelForm(NamedTuple):
     """None if each point keeps its own."""
     drifts: bool = False
     """Whether a step leaves the norm to weight decay."""
-    curvature: Callable[[], Tensor] | None = None
-    """Returns geoopt's k, for the two hyperbolic models."""
 
 
 class Manifold(geoopt.Manifold):

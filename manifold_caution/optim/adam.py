@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from .._arguments import require
+from ..batches import FusedChoice
 from ..caution import Averages, MaskChoice, Rule, State
 from ..manifolds import TangentSpace
 from ..manifolds.linalg import from_real_view, real_view
-from .batches import FusedChoice
 from .rule_optimizer import RuleOptimizer, with_caution
 
 

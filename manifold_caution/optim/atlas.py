@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -15,14 +15,13 @@ from .._private import foreach, not_compiled
 from .._settings import geometry_settings
 from ..atlas import cascade, probe, safeguards
 from ..atlas.settings import check_settings
+from ..batches import Method, Stack
 from ..caution import WHOLE, CautiousStep, MaskChoice, State
 from ..weights import masters
 from ..weights.layouts import is_sharded
 from ..weights.weight import Group, Weight
 from .base import Closure, ManifoldOptimizer
-from .batches import Method
 from .closures import Buffers, HessianProduct, LossOnly, Replay, twice_differentiable
-from .stack import Stack
 from .step import Step, completed, start_state
 
 _PER_GROUP = ("lr", "weight_decay", "mask")
@@ -177,15 +176,16 @@ class Atlas(ManifoldOptimizer):
     def _method(self, group: Group) -> Method:
         return Method()
 
-    def _stacks(self, need_grad: bool) -> list[Stack]:
-        return [batch for batch in self._plan(need_grad) if isinstance(batch, Stack)]
+    def _stacks(self, name: str, moves: Callable[[Tensor], bool]) -> list[Stack]:
+        batches = self._plan(name, lambda params: [moves(p) or None for p in params])
+        return [batch for batch in batches if isinstance(batch, Stack)]
 
     @not_compiled
     def step(self, closure: Closure | None = None) -> Any:
         """Take one step, and return the loss before it."""
         options = self.param_groups[0]
         with geometry_settings():
-            stacks = self._stacks(need_grad=False)
+            stacks = self._stacks("trained", lambda param: param.requires_grad)
             weights = [weight for stack in stacks for weight in stack.weights]
             movable = list(dict.fromkeys([*weights, *self._curvatures.followers]))
             trial = Trial(movable, self.state, undoable=closure is not None)
@@ -247,7 +247,8 @@ class Atlas(ManifoldOptimizer):
         radius = probe.trust_radius(trace, options["probe_every"], options["min_radius"])
         share = cascade.cosine(count, options["total_steps"]) * options["backoff"]
         with geometry_settings():
-            if not (stacks := self._stacks(need_grad=True)):
+            trained = {param for stack in stacks for param in stack.params}
+            if not (stacks := self._stacks("step", lambda p: p.grad is not None and p in trained)):
                 return loss
             clamp = self._advance(stacks, trial, count, trace, radius, share)
         accepted, before = True, math.nan if loss is None else _number(loss)
@@ -306,7 +307,7 @@ class Atlas(ManifoldOptimizer):
             stack = step.stack
             rule = cascade.Cascade(count, self.param_groups[0]["total_steps"], trace, stack.parts)
             self._start_state(step)
-            step.set_gradients(masters.gradients_of(stack.weights))
+            step.set_gradients(stack.gradients())
             directions.append(completed(step.direction(step.propose(rule))))
             square = stack.parts.total(step.space.squared_norm(directions[-1])).sum()
             squares.append(square * (float(stack.group["lr"]) * share) ** 2)

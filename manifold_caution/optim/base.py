@@ -11,6 +11,9 @@ from torch.nn.parameter import is_lazy
 
 from .._private import not_compiled
 from .._settings import geometry_settings, is_capturing
+from ..batches import Batch, Fused, Method, Stack, make_batches
+from ..batches.targets import forms
+from ..batches.trial import try_kernel
 from ..caution import TANGENT, Mask, parse_mask
 from ..weights import masters
 from ..weights.constrain import check_agreement
@@ -19,14 +22,16 @@ from ..weights.layouts import whole_layout
 from ..weights.records import registry
 from ..weights.weight import Group, Weight
 from . import checkpoints
-from .batches import Batch, Method, make_batches
 from .curvature import Curvatures
-from .fused import Fused, forms
-from .stack import Stack
 from .step import MaskCounts, Step, completed
-from .trial import try_kernel
 
 Closure = Callable[[], Any]
+Selection = Callable[[list[Tensor]], list[Any]]
+"""Returns None for each parameter that stays, and for any other what its batch depends on."""
+
+
+def with_gradients(params: list[Tensor]) -> list[bool | None]:
+    return [None if (grad := param.grad) is None else grad.is_sparse for param in params]
 
 
 class ManifoldOptimizer(checkpoints.Checkpointed):
@@ -38,8 +43,8 @@ class ManifoldOptimizer(checkpoints.Checkpointed):
     _keeps_constraints = True
     _mask_counts: Sequence[MaskCounts] = ()
     _curvatures: Curvatures
-    _plans: dict[bool, tuple[Any, list[Batch]]]
-    """For each value of `need_grad`, all that the last plan depended on, and that plan."""
+    _plans: dict[str, tuple[Any, list[Batch]]]
+    """For each name, all that the last plan depended on, and that plan."""
     _captured: tuple[Batch, ...] = ()
     """The batches whose tables a CUDA graph may still read."""
 
@@ -108,22 +113,19 @@ class ManifoldOptimizer(checkpoints.Checkpointed):
 
     # The plan.
 
-    def _plan(self, need_grad: bool = True) -> list[Batch]:
+    def _plan(self, name: str = "step", select: Selection = with_gradients) -> list[Batch]:
         """Return the batches to step. The weights and the options are checked before any step."""
         key: list[Any] = [registry.version]
         device = None
         for group in self.param_groups:
             self._parse_group(group)
             params = group["params"]
-            if need_grad:
-                moves = [None if (g := p.grad) is None else g.is_sparse for p in params]
-            else:
-                moves = [p.requires_grad or None for p in params]
+            moves = select(params)
             moving = [p for p, move in zip(params, moves, strict=True) if move is not None]
             key += id(group), group["mask"], self._method(group), [*map(id, params)], moves
             key += forms(moving)
             device = moving[0].device if moving else device
-        known, batches = self._plans.get(need_grad, (None, []))
+        known, batches = self._plans.get(name, (None, []))
         is_current = key == known and self._curvatures.are_unchanged()
         if device and is_capturing(device):
             self._allow_capture(batches if is_current else None)
@@ -132,8 +134,8 @@ class ManifoldOptimizer(checkpoints.Checkpointed):
         for weight in self._guarded:
             weight.check()
         if not is_current:
-            self._plans.pop(need_grad, None)
-            self._plans[need_grad] = key, (batches := self._make_plan(need_grad))
+            self._plans.pop(name, None)
+            self._plans[name] = key, (batches := self._make_plan(select))
         return batches
 
     def _find_all_weights(self) -> None:
@@ -149,15 +151,15 @@ class ManifoldOptimizer(checkpoints.Checkpointed):
         self._guarded = [w for w in weights.values() if w.constraint or not w.is_flat]
         self._curvatures = Curvatures(weights)
 
-    def _make_plan(self, need_grad: bool) -> list[Batch]:
+    def _make_plan(self, select: Selection) -> list[Batch]:
         batches, last = [], []
         for group in self.param_groups:
             weights = [self._weights[param] for param in group["params"]]
             checkpoints.upgrade(group, weights, self.state)
             masks: tuple[dict[Weight, Mask], ...] = {}, {}
-            for weight, param in zip(weights, group["params"], strict=True):
-                if (param.grad is not None if need_grad else param.requires_grad) and param.numel():
-                    masks[param in self._curvatures][weight] = self._mask(group, weight)
+            for weight, move in zip(weights, select(group["params"]), strict=True):
+                if move is not None and weight.param.numel():
+                    masks[weight.param in self._curvatures][weight] = self._mask(group, weight)
             method, trial = self._method(group), partial(self._try_kernel, group)
             batches += make_batches(group, masks[0], method, trial)
             last += make_batches(group, masks[1], method._replace(kernel_rule=None), trial)

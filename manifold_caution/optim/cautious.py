@@ -10,18 +10,17 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._private import has_hooks, share_hooks, step_without_hooks
+from ..batches import Batch, FusedChoice, Method, parse_fused
+from ..batches.trial import LR
 from ..caution import TANGENT, MaskChoice, parse_mask
 from ..kernels import plan
 from ..weights.layouts import is_sharded
 from ..weights.weight import Group
 from .base import ManifoldOptimizer
-from .batches import Batch, FusedChoice, Method, parse_fused
 from .combined import Combined
-from .fused import Fused
 from .inner import is_torch_rule, prepared
 from .step import MaskCounts, run_steps
-from .trial import LR
-from .wrapped import FusedLoan, Loan, RowsLoan, StackLoan
+from .wrapped import Loan, RowsLoan
 
 _DECOUPLED = (torch.optim.AdamW, torch.optim.Adafactor, torch.optim.Muon)
 
@@ -188,22 +187,20 @@ class Cautious(ManifoldOptimizer):
                     own = {id(group) for group in member.param_groups}
                     stack.enter_context(prepared(member, [x for x in loans if id(x.group) in own]))
                 step_without_hooks(self.base)
-            mask_counts = run_steps((loan.batch, loan.settle(self.state)) for loan in loans)
+            mask_counts = run_steps((loan.batch, loan.settle()) for loan in loans)
         except BaseException:
             for loan in loans:
                 loan.undo()
             raise
         for loan in loans:
-            loan.finish(self.state)
+            loan.finish()
         return mask_counts
 
     def _lend(self, batch: Batch) -> Loan:
         group, decay = batch.group, self._decay(batch)
         decays = (0.0, decay) if decay and not self._decouples(group) else (decay, 0.0)
-        if isinstance(batch, Fused):
-            return FusedLoan(batch, self.state, *decays)
         by_rows = self._method(group).takes_rows_of(batch.weights[0])
-        return (RowsLoan if by_rows else StackLoan)(batch, self.state, *decays)
+        return (RowsLoan if by_rows else Loan)(batch, self.state, *decays)
 
 
 def _check_wrappable(optimizer: Any) -> None:

@@ -10,7 +10,6 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from .._private import version
 from ..caution import State
 from ..weights import masters
 from ..weights.records import registry
@@ -30,7 +29,7 @@ class Curvatures:
         self.followers = [
             w for w in (*candidates, *self._frozen) if self._trained.intersection(w.curvatures)
         ]
-        self._parameters = list(parameters)
+        self._watched = list(parameters)
         self._assumed = self._settings()
 
     def _frozen_followers(self) -> list[Weight]:
@@ -55,12 +54,10 @@ class Curvatures:
         return list(found.values())
 
     def _settings(self) -> list:
-        # A kernel holds the value of a fixed curvature.
-        fixed = [p.requires_grad or [version(p), p.data_ptr()] for p in self._parameters]
-        return fixed + [weight.param.requires_grad for weight in self._frozen]
+        return [p.requires_grad for p in (*self._watched, *(w.param for w in self._frozen))]
 
     def are_unchanged(self) -> bool:
-        """Whether the same tensors are frozen as when this was built, at the same values."""
+        """Whether the same tensors are frozen as when this was built."""
         return self._settings() == self._assumed
 
     def __contains__(self, param: Tensor) -> bool:

@@ -14,8 +14,9 @@ from ..caution import CautiousStep
 from ..manifolds import Euclidean, Sphere
 from ..manifolds.linalg import dot, nonzero
 from ..manifolds.space import EmbeddedSpace
+from ..weights.layouts import Summing
 from ..weights.weight import Group
-from .step import Step, Summing
+from .step import Step
 
 
 def _over_rows(terms: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from .._arguments import require
+from ..batches import FusedChoice
 from ..caution import Averages, MaskChoice, Rule, State
 from ..manifolds import TangentSpace
-from .batches import FusedChoice
 from .rule_optimizer import RuleOptimizer, with_caution
 
 

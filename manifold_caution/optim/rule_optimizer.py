@@ -10,18 +10,16 @@ from torch import Tensor
 
 from .._arguments import require
 from .._private import foreach
+from ..batches import Batch, Fused, FusedChoice, Method, Stack, make_stacks, parse_fused
+from ..batches.trial import LR
 from ..caution import MaskChoice, Rule, State
 from ..kernels import plan
 from ..kernels.plan import Rates
-from ..weights import masters
+from ..weights.layouts import Summing
 from ..weights.weight import Group
 from .base import ManifoldOptimizer
-from .batches import Batch, FusedChoice, Method, make_stacks, parse_fused
-from .fused import Fused
 from .invariance import InvariantStep
-from .stack import Stack
-from .step import MaskCounts, Step, Summing, run_steps
-from .trial import LR
+from .step import MaskCounts, Step, run_steps
 
 
 class RuleOptimizer(ManifoldOptimizer):
@@ -92,16 +90,17 @@ class RuleOptimizer(ManifoldOptimizer):
     def _steps(self, batch: Batch) -> Iterator[tuple[Batch, Summing[Any]]]:
         group, rule = batch.group, self._rule(batch.group)
         decay = self._decay(batch) * rule.decay_gain
-        states = [self.state[weight.param] for weight in batch.weights]
+        states = [self.state[param] for param in batch.params]
         if isinstance(batch, Fused):
             share = 0.0 if group.get("keep_norm") else group.get("wd_ratio", 0.0)
             test = map(float, (group.get("eps", 0), group.get("delta", 0), share))
             yield batch, batch.step(rule, states, Rates(group["lr"], decay, *test))
             return
+        assert isinstance(batch, Stack)
         method = self._method(group)
         kind = InvariantStep if method.tests(batch.weights[0]) else Step
         for stack in _by_count(batch, states, method) if rule.counts_steps else [batch]:
-            grads = masters.gradients_of(stack.weights)
+            grads = stack.gradients()
             grads = foreach.neg(grads) if group.get("maximize") else grads
             step = kind(
                 stack, states if stack is batch else [self.state[w.param] for w in stack.weights]
@@ -123,7 +122,7 @@ def _by_count(stack: Stack, states: list[State], method: Method) -> list[Stack]:
         if not (isinstance(step, Tensor) and step.is_cpu and step.dtype is torch.float32):
             state["step"] = torch.tensor(float(step), dtype=torch.float32, device="cpu")
     counts = [state["step"] for state in states]
-    foreach.add_(counts, 1)
+    foreach.add_(counts, torch.ones_like(counts[0]), alpha=1)
     found: dict[float, dict] = defaultdict(dict)
     for weight, count in zip(stack.weights, map(Tensor.item, counts), strict=True):
         found[count][weight] = stack.mask

@@ -5,22 +5,21 @@ sums. So the sums of all the weights can travel together.
 """
 
 from collections import defaultdict
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._private import foreach, version
+from ..batches import Batch, Stack, Tensors
 from ..caution import CautiousStep, Rule, State
 from ..weights import masters
+from ..weights.layouts import Result, Summing
 from ..weights.padding import keep_padding, padding_mask
 from ..weights.weight import Weight
-from .stack import Stack, Tensors
 
-Result = TypeVar("Result")
-Summing = Generator[Tensor, Tensor, Result]
 MaskCounts = tuple[list[Weight], Any]
 """Some weights, and for each the voters that its mask kept and all its voters: (2, weights)."""
 
@@ -167,14 +166,15 @@ def completed(step: Summing[Result]) -> Result:
         return end.value
 
 
-def run_steps(steps: Iterable[tuple[Any, Summing[Any]]]) -> list[MaskCounts]:
+def run_steps(steps: Iterable[tuple[Batch, Summing[Any]]]) -> list[MaskCounts]:
     """Run each (batch, step), and return the masks' counts.
 
     A step of whole weights ends before the next begins. Those of shards go in lockstep.
     """
-    found, waiting = [], defaultdict(list)
+    found = []
+    waiting: dict[Any, list] = defaultdict(list)
 
-    def resume(batch: Any, step: Summing[Any], sums: Any) -> None:
+    def resume(batch: Batch, step: Summing[Any], sums: Any) -> None:
         try:
             sums = step.send(sums)
             waiting[batch.shards, sums.device].append((batch, step, sums))

@@ -4,8 +4,6 @@ A batch is *lent* to that optimizer: its values are kept, the optimizer steps it
 cautious step then replaces the result.
 """
 
-import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,15 +11,14 @@ import torch
 from torch import Tensor
 
 from .._private import foreach
+from ..batches import Batch, Fused, Stack, Tensors
 from ..caution import Rule, State
 from ..kernels.plan import Rates
 from ..manifolds import TangentSpace
 from ..weights import masters
-from ..weights.layouts import Layout, rows_view
+from ..weights.layouts import Layout, Summing, rows_view
 from .checkpoints import SECOND_MOMENTS
-from .fused import Fused
-from .stack import Stack, Tensors
-from .step import Step, Summing
+from .step import Step
 
 States = dict[Tensor, State]
 
@@ -42,7 +39,7 @@ class Stepped(Rule):
 
 
 class Loan:
-    """Some weights, for as long as the inner optimizer has them.
+    """A batch, for as long as the inner optimizer has it.
 
     Args:
         decay: The decoupled weight decay, before the rate.
@@ -52,37 +49,67 @@ class Loan:
         tensors: What the inner optimizer steps: the parameters, or their master copies.
     """
 
-    tensors: Tensors
-
-    def __init__(self, batch: Any, states: States, decay: float, coupled: float) -> None:
-        self.batch, self.group, self.weights = batch, batch.group, batch.weights
-        self._decay, self._coupled = decay, coupled
-        lr = self.group.get("lr")
+    def __init__(self, batch: Batch, states: States, decay: float, coupled: float) -> None:
+        self.group, self.weights, self._states, self._decay = (
+            batch.group,
+            batch.weights,
+            states,
+            decay,
+        )
+        self.batch, self.tensors, self._values, grads = self._gather(batch)
+        grads = foreach.neg(grads) if self.group.get("maximize") else grads
+        self._grads = foreach.add(grads, self._values, alpha=coupled) if coupled else grads
+        self._before = self.batch.copy_of(self._values)
+        self._step: Step | None = None
+        self._origin: Tensor | None = None
+        self._lr = lr = 1.0 if self.group.get("lr") is None else self.group["lr"]
         # Even at a rate of zero the step is undone: Rprop, for one, takes its step from its state.
         self._moves = (isinstance(lr, Tensor) and not lr.is_cpu) or bool(lr != 0)
-        self._begin(states)
 
-    def _begin(self, states: States) -> None:
-        raise NotImplementedError
-
-    def _states(self, states: States) -> list[State]:
+    def _own_states(self) -> list[State]:
         # An entry in the optimizer's state would look like a started optimizer.
-        return [states.get(weight.param, {}) for weight in self.weights]
+        return [self._states.get(weight.param, {}) for weight in self.weights]
 
-    def _effective(self, grads: Tensors, values: Tensors) -> Tensors:
-        """Return the gradients of what is to be minimized, with any coupled decay."""
-        grads = foreach.neg(grads) if self.group.get("maximize") else grads
-        return foreach.add(grads, values, alpha=self._coupled) if self._coupled else grads
+    def _gather(self, batch: Batch) -> tuple[Batch, Tensors, Tensors, Tensors]:
+        """Return the batch, the tensors for the optimizer, and the stored values and gradients."""
+        tensors = batch.params
+        if masters.has_master(self.weights[0]):
+            kept = batch.readable(batch.stored(masters.values_of(self.weights, self._own_states())))
+            tensors = [w.like_param(x) for w, x in zip(self.weights, kept, strict=True)]
+        return batch, tensors, batch.stored(tensors), batch.gradients()
+
+    def _begin_step(self) -> Step:
+        """Return the torch step of a stack, which is built when it is first needed."""
+        if self._step is None:
+            assert isinstance(self.batch, Stack)
+            self._step = Step(self.batch, self._own_states(), self._before)
+            self._step.set_gradients(self._grads)
+        return self._step
+
+    def _riemannian_gradients(self) -> Tensors:
+        if not isinstance(self.batch, Fused):
+            step = None if self.weights[0].is_flat else self._begin_step()
+            return self._grads if step is None else step.stack.split(step.riemannian_gradient)
+        if not self.batch.stacks:
+            return self._grads
+        fed = dict(zip(self.weights, self._grads, strict=True))
+        values = dict(zip(self.weights, self._before, strict=True))
+        for stack in self.batch.stacks:
+            step = Step(stack, [{}], [values[weight] for weight in stack.weights])
+            step.set_gradients([fed[weight] for weight in stack.weights])
+            fed.update(zip(stack.weights, stack.split(step.riemannian_gradient), strict=True))
+        return list(fed.values())
 
     def gradients(self, copied: bool) -> Tensors:
         """Return the gradients to feed, which are `copied` if the optimizer may overwrite them."""
-        raise NotImplementedError
-
-    def _like_params(self, grads: Tensors, values: Tensors) -> Tensors:
+        grads = self._riemannian_gradients()
+        grads = foreach.copies(grads) if copied else grads
+        if isinstance(self.batch, Fused) and grads is self._grads and self._values is self.tensors:
+            return grads  # which are in the weights' memory order, and not sharded
         # Fused optimizers read a weight and its gradient in one order.
         return [
             weight.like_param(g if g.stride() == x.stride() else torch.empty_like(x).copy_(g))
-            for weight, g, x in zip(self.weights, grads, values, strict=True)
+            for weight, g, x in zip(self.weights, grads, self._values, strict=True)
         ]
 
     def move_to_origin(self, needs_size: bool) -> None:
@@ -91,198 +118,99 @@ class Loan:
         Subtracted from the weight itself, an update could be lost in rounding. A rule that may
         scale its step by the weight's size gets the frame's own scale in place of zeros.
         """
-
-    def settle(self, states: States) -> Summing[Any]:
-        """Replace the inner optimizer's step by the cautious one, and return the masks' counts."""
-        raise NotImplementedError
-
-    def undo(self) -> None:
-        raise NotImplementedError
-
-    def finish(self, states: States) -> None:
-        """Round master copies into their weights, and add to the state."""
-        raise NotImplementedError
-
-    def _add_to(self, states: States, extras: Sequence[State]) -> None:
-        for weight, extra in zip(self.weights, extras, strict=True):
-            if extra:
-                states[weight.param].update(extra)
-
-
-class StackLoan(Loan):
-    batch: Stack
-
-    def _begin(self, states: States) -> None:
-        own = self._states(states)
-        self.tensors = masters.values_of(self.weights, own)
-        self._start(self.batch, own, self.tensors, masters.gradients_of(self.weights))
-
-    def _start(self, stack: Stack, states: list[State], values: Tensors, grads: Tensors) -> None:
-        values = stack.stored(values)
-        # A stack of several is a copy already.
-        self._step = step = Step(stack, states, values if stack.is_stacked else [values[0].clone()])
-        step.values, self._grads = values, self._effective(stack.stored(grads), values)
-        self._origin = step.space.x
-        if not self.weights[0].is_flat:
-            step.set_gradients(self._grads)
-
-    def _fed(self, copied: bool) -> Tensors:
-        step, is_flat = self._step, self.weights[0].is_flat
-        grads = self._grads if is_flat else step.stack.split(step.riemannian_gradient)
-        return foreach.copies(grads) if copied else grads
-
-    def gradients(self, copied: bool) -> Tensors:
-        return self._like_params(self._fed(copied), self._step.values)
-
-    def move_to_origin(self, needs_size: bool) -> None:
         if self.weights[0].under_a_metric:
-            sizes = self._step.space.magnitudes
-            self._origin = sizes if needs_size else torch.zeros_like(sizes)
-            self._write(self._origin)
+            step = self._begin_step()
+            self._origin = step.space.magnitudes * float(needs_size)
+            self._write(step.stack.split(self._origin))
 
-    def _write(self, seen: Tensor) -> None:
-        self._step.stack.write(self._step.values, seen)
+    def _write(self, values: Tensors) -> None:
+        foreach.copy_(self._values, values)
 
     def undo(self) -> None:
-        self._write(self._step.space.x)
+        self._write(self._before)
 
-    def settle(self, states: States) -> Summing[Any]:
-        step = self._step
+    def settle(self) -> Summing[Any]:
+        """Replace the inner optimizer's step by the cautious one, and return the masks' counts."""
         if not self._moves:
             return self.undo()
-        if self.weights[0].is_flat:
-            step.set_gradients(self._grads)
-        rule = Stepped(self._origin, step.stack.see(step.values), self._second_moment(states))
+        if isinstance(self.batch, Fused):
+            rates = Rates(self._lr, self._decay)
+            return (yield from self.batch.mask_step(self._before, self.tensors, self._grads, rates))
+        step = self._begin_step()
+        origin = step.space.x if self._origin is None else self._origin
+        rule, step.values = (
+            Stepped(origin, step.stack.see(self._values), self._second_moment()),
+            self._values,
+        )
         displacement = yield from step.direction(step.propose(rule), -1.0)
-        yield from step.move(displacement, self._decay and self._decay * float(self.group["lr"]))
+        yield from step.move(displacement, self._decay and self._decay * float(self._lr))
         return step.counts
 
-    def _second_moment(self, states: States) -> Tensor | None:
+    def _second_moment(self) -> Tensor | None:
         """Return it for a metric that has no frame, under which a weight steps alone."""
-        state = {} if self.batch.manifold.has_frame else self._states(states)[0]
-        return next((self._seen(state[key]) for key in SECOND_MOMENTS if key in state), None)
+        state = {} if self.weights[0].manifold.has_frame else self._own_states()[0]
+        found = next((state[key] for key in SECOND_MOMENTS if key in state), None)
+        return None if found is None else self._begin_step().stack.see([self._part_of(found)])
 
-    def _seen(self, tensor: Tensor) -> Tensor:
-        return self.batch.see([tensor])
+    def _part_of(self, tensor: Tensor) -> Tensor:
+        return tensor
 
-    def finish(self, states: States) -> None:
-        step = self._step
-        step.values, step.states = self.tensors, [{} for _ in self.weights]
-        step.finish(self._moves)
-        self._add_to(states, step.states)
+    def finish(self) -> None:
+        """Round master copies into their weights, and add them and any warm starts to the state."""
+        self.batch.release_copies()
+        if isinstance(self.batch, Fused) and self._moves and self.tensors is self.batch.params:
+            return
+        extras: list[State] = [{} for _ in self.weights]
+        if (step := self._step) is None:
+            masters.write_back(self.weights, self.tensors, extras, self._moves)
+        else:
+            step.values, step.states = self.tensors, extras
+            step.finish(self._moves)
+        for weight, extra in zip(self.weights, extras, strict=True):
+            if extra:
+                self._states[weight.param].update(extra)
 
 
-class RowsLoan(StackLoan):
+class RowsLoan(Loan):
     """One table, of which only the rows that have a sparse gradient are read or written."""
 
-    def _begin(self, states: States) -> None:
-        (weight,), (state,) = self.weights, self._states(states)
+    def _gather(self, batch: Batch) -> tuple[Batch, Tensors, Tensors, Tensors]:
+        (weight,), (state,) = self.weights, self._own_states()
+        assert weight.param.grad is not None
         grad = weight.param.grad.coalesce()
         self._indices = grad.indices()
         self._rows = self._indices[0]
-        self.tensors = (table,) = [masters.value_at(weight, state, self._rows)]
+        table = masters.value_at(weight, state, self._rows)
         values = table.index_select(0, self._rows)
-        self._grads = [grad.values().to(values.dtype)]
-        if len(values):
-            view = rows_view(values.shape, weight.view.point(weight.manifold.ndim))
-            stack = Stack(self.group, self.batch.mask, self.weights, Layout(values, view))
-            self._start(stack, [{}], [values], self._grads)
+        layout = Layout(values, rows_view(values.shape, weight.view.point(weight.manifold.ndim)))
+        rows = Stack(batch.group, batch.mask, self.weights, layout)
+        return rows, [table], [values], [grad.values().to(values.dtype)]
 
     def gradients(self, copied: bool) -> Tensors:
-        (rows,) = self._fed(copied) if len(self._rows) else self._grads
+        (rows,) = self._riemannian_gradients() if len(self._rows) else self._grads
         settings: Any = {"is_coalesced": True, "check_invariants": False, "device": rows.device}
+        rows = rows.clone() if copied else rows
         return [torch.sparse_coo_tensor(self._indices, rows, self.tensors[0].shape, **settings)]
 
-    def move_to_origin(self, needs_size: bool) -> None:
-        if len(self._rows):
-            super().move_to_origin(needs_size)
+    def _write(self, values: Tensors) -> None:
+        self.tensors[0].index_copy_(0, self._rows, values[0])
 
-    def _write(self, seen: Tensor) -> None:
-        self.tensors[0].index_copy_(0, self._rows, self._step.stack.split(seen)[0])
-
-    def undo(self) -> None:
-        if len(self._rows):
-            super().undo()
-
-    def settle(self, states: States) -> Summing[Any]:
+    def settle(self) -> Summing[Any]:
         if not len(self._rows):
             return None
-        (rows,) = self._step.values = [self.tensors[0].index_select(0, self._rows)]
-        counts = yield from super().settle(states)
+        self._values = [self._part_of(self.tensors[0])]
+        counts = yield from super().settle()
         if self._moves:
-            self.tensors[0].index_copy_(0, self._rows, rows)
+            self._write(self._values)
         return counts
 
-    def _seen(self, tensor: Tensor) -> Tensor:
-        return self._step.stack.see([tensor[self._rows]])
+    def _part_of(self, tensor: Tensor) -> Tensor:
+        return tensor.index_select(0, self._rows)
 
-    def finish(self, states: States) -> None:
+    def finish(self) -> None:
         (weight,), (table,) = self.weights, self.tensors
         if masters.has_master(weight):
-            states[weight.param]["master"] = table
-            rows = masters.rounded_rows(weight, table[self._rows])
+            self._states[weight.param]["master"] = table
+            rows = masters.rounded_rows(weight, self._part_of(table))
             weight.param.index_copy_(0, self._rows, rows)
         weight.mark_checked()
-
-
-class FusedLoan(Loan):
-    batch: Fused
-
-    def _begin(self, states: States) -> None:
-        batch, self._has_masters = self.batch, masters.has_master(self.weights[0])
-        self.tensors = batch.params
-        if self._has_masters:
-            kept = batch.readable(
-                batch.stored(masters.values_of(self.weights, self._states(states)))
-            )
-            self.tensors = [w.like_param(x) for w, x in zip(self.weights, kept, strict=True)]
-        self._values = batch.stored(self.tensors)
-        self._grads = self._effective(batch.gradients(), self._values)
-        if not batch.copies:
-            batch.copies = _buffers_like(self._values)
-        self._storage, last = batch.copies[0].untyped_storage(), batch.copies[-1]
-        if not self._storage.size():
-            self._storage.resize_((int(last.storage_offset()) + last.numel()) * last.itemsize)
-        foreach.copy_(batch.copies, self._values)
-
-    def gradients(self, copied: bool) -> Tensors:
-        grads = self._grads
-        if self.batch.stacks:
-            fed = dict(zip(self.weights, grads, strict=True))
-            values = dict(zip(self.weights, self._values, strict=True))
-            for stack in self.batch.stacks:
-                step = Step(stack, [{}], [values[weight] for weight in stack.weights])
-                step.set_gradients([fed[weight] for weight in stack.weights])
-                fed.update(zip(stack.weights, stack.split(step.riemannian_gradient), strict=True))
-            grads = list(fed.values())
-        grads = foreach.copies(grads) if copied else grads
-        if grads is self._grads and self._values is self.tensors:
-            return grads  # which are in the weights' memory order, and not sharded
-        return self._like_params(grads, self._values)
-
-    def undo(self) -> None:
-        foreach.copy_(self._values, self.batch.copies)
-
-    def settle(self, states: States) -> Summing[Any]:
-        if not self._moves:
-            return self.undo()
-        lr = self.group.get("lr")
-        rates = Rates(1.0 if lr is None else lr, self._decay)
-        return (yield from self.batch.mask_step(self.tensors, self._grads, rates))
-
-    def finish(self, states: States) -> None:
-        if self._has_masters or not self._moves:
-            extras: list[State] = [{} for _ in self.weights]
-            masters.write_back(self.weights, self.tensors, extras, self._moves)
-            self._add_to(states, extras)
-        # An accelerator's allocator keeps the memory at hand, for the next forward pass to use. A
-        # CPU's would give it back to the system, and every step would then fault its pages in.
-        if self._storage.device.type != "cpu":
-            self._storage.resize_(0)
-
-
-def _buffers_like(tensors: Tensors) -> Tensors:
-    """Return empty tensors in one block of memory, each aligned for a kernel's vector loads."""
-    starts = [0, *itertools.accumulate(-(-tensor.numel() // 4) * 4 for tensor in tensors)]
-    block = tensors[0].new_empty(starts[-1])
-    return [block.as_strided(t.shape, t.stride(), k) for t, k in zip(tensors, starts, strict=False)]

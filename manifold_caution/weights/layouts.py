@@ -1,14 +1,18 @@
 """How a parameter's tensors are shown to its manifold: through its view, whole or as a shard."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Generator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from .._private import local_shard, with_shard
 from .views import View
+
+Result = TypeVar("Result")
+Summing = Generator[Tensor, Tensor, Result]
+"""Work that yields each tensor that must be summed over the shards, and is sent the sum."""
 
 
 def is_sharded(tensor: Tensor) -> bool:

@@ -16,8 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import manifold_caution as mc
 from benchmarks import launches
 from benchmarks.common import peak_bytes
+from manifold_caution.batches import sorting, trial
 from manifold_caution.kernels import cuda, tiles
-from manifold_caution.optim import batches, trial
 from tests.kernels.cases import HYPERBOLIC, KINDS, TABLE, gradient, run, weight
 from tests.optim.helpers import assert_identical, through_a_file
 
@@ -107,6 +107,23 @@ def test_long_steps(geometry, size, runs):
     assert_close(*ends, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("model", [geoopt.PoincareBall, geoopt.Lorentz])
+def test_the_kernel_follows_a_curvature_that_is_learnt(model, runs):
+    def train(fused):
+        torch.manual_seed(0)
+        table = nn.Embedding(20, 5, device=DEVICE)
+        mc.constrain(table, "weight", manifold := model(0.5, learnable=True).to(DEVICE))
+        optimizer = mc.AdamW(table.parameters(), lr=0.05, fused=fused)
+        for _ in range(4):
+            optimizer.zero_grad()
+            (manifold.dist(table.weight[:10], table.weight[10:]) - 3).square().sum().backward()
+            optimizer.step()
+        return table.state_dict()
+
+    assert_close(train("triton"), train(False), rtol=1e-4, atol=1e-5)
+    assert runs == [100] * 4
+
+
 def mixed_model(fused, kind, offset=0):
     """Weights of many sizes and geometries in one group, at any alignment."""
     torch.manual_seed(0)
@@ -193,7 +210,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_torch_step_stands_in_with_one_warning_that_says_why(fault, monkeypatch):
-    monkeypatch.setattr(batches, "without_triton", set())
+    monkeypatch.setattr(sorting, "without_triton", set())
     monkeypatch.setattr(trial, "_tried", set())
     FAULTS[fault](monkeypatch)
     case = "AdamW", "sphere", "tangent", (5, 13)
@@ -251,7 +268,7 @@ def captured():
             yield graph
         return
     with pytest.MonkeyPatch.context() as patch, Graph() as graph, launches.stubbed(graph.launch):
-        for module in ("kernels.cuda", "optim.base", "optim.fused"):
+        for module in ("kernels.cuda", "optim.base", "batches.fused"):
             patch.setattr(f"manifold_caution.{module}.is_capturing", lambda device: True)
         yield graph
 

@@ -1,5 +1,7 @@
 """Like weights step together, in few operators, and as each would alone."""
 
+from functools import partial
+
 import geoopt
 import pytest
 import torch
@@ -9,8 +11,9 @@ from torch.testing import assert_close
 import manifold_caution as mc
 from benchmarks.common import peak_bytes
 from benchmarks.counting import count
+from manifold_caution.batches import sorting
+from manifold_caution.caution.parts import Tiles
 from manifold_caution.manifolds.linalg import orthonormalize_without_waiting
-from manifold_caution.optim import batches
 from tests.optim.helpers import assert_identical
 from tests.zoo import F64, OURS
 
@@ -75,7 +78,7 @@ def layers(depth, manifold, make, device="cpu", dtype=None, width=8):
     for p in model.parameters():
         p.grad = torch.ones_like(p)
     optimizer = make(model.parameters())
-    optimizer.step()
+    count(optimizer.step, device)
     return optimizer
 
 
@@ -94,7 +97,7 @@ def test_ten_times_the_layers_take_no_more_of_our_operators_and_none_waits(manif
 
 @pytest.mark.parametrize("manifold", [None, mc.Stiefel])
 def test_chunks_bound_the_extra_memory(manifold, monkeypatch):
-    monkeypatch.setattr(batches, "HOST_CHUNK", 2**14)
+    monkeypatch.setattr(sorting, "HOST_CHUNK", 2**14)
     few, many = (peak_bytes(layers(n, manifold, MAKERS["AdamW"], width=64).step) for n in (8, 64))
     assert many < 2 * few
 
@@ -127,3 +130,27 @@ def test_each_weight_has_its_own_share():
     assert_identical(list(optimizer.kept_shares.values()), [2 / 3, 1.0])
     assert list(map(id, optimizer.kept_shares)) == list(map(id, params[:2]))
     assert optimizer.kept_share == 6 / 7
+
+
+@pytest.mark.parametrize("sizes", [[1, 1], [7, 300, 64, 1], [5000, 2, 129]])
+def test_packed_tiles_have_each_parts_own_sum_and_median(sizes):
+    tiles, parts = Tiles(sizes, torch.device("cpu")), [torch.randn(n, dtype=F64) for n in sizes]
+    padded = [nn.functional.pad(x, (0, -len(x) % tiles.width), value=torch.nan) for x in parts]
+    packed = torch.cat(padded).view(-1, tiles.width)
+    assert_close(tiles.total(packed), torch.stack([x.sum() for x in parts]))
+    for median in (tiles.median, tiles.sorted_median):
+        assert_identical(median(packed), torch.stack([x.median() for x in parts]))
+
+
+@pytest.mark.parametrize("manifold", [None, mc.Sphere, mc.Stiefel])
+def test_atlas_stacks_its_weights_and_waits_once(manifold):
+    make = partial(mc.Atlas, total_steps=5, probe_every=None, safe_step=False)
+    few, many = (count(layers(n, manifold, make, "meta").step) for n in (4, 40))
+    assert (many.operators, many.waits) == (few.operators, 1)
+
+
+def test_atlas_leaves_a_frozen_weight_that_still_has_a_gradient():
+    params = [nn.Parameter(torch.ones(2), requires_grad=trained) for trained in (True, False)]
+    params[0].grad, params[1].grad = torch.ones(2, 2)
+    mc.Atlas(params, total_steps=5, probe_every=None, safe_step=False).step()
+    assert [bool((p < 1).all()) for p in params] == [True, False]

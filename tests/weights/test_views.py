@@ -5,7 +5,7 @@ import copy
 import geoopt
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
@@ -231,3 +231,18 @@ def test_a_padding_row_stays_zero_through_a_view():
     fit(table.weight, mc.AdamW(table.parameters(), lr=0.1), lambda w: w)
     assert not table.weight[1].any()
     assert_close(table.weight.T @ table.weight, torch.eye(3))
+
+
+@given(st.lists(st.integers(1, 4), min_size=1, max_size=5), st.randoms(), st.integers(0, 5))
+@settings(max_examples=300)
+def test_the_stride_of_a_views_points_is_that_of_their_addresses(factors, random, cut):
+    order = random.sample(range(len(factors)), len(factors))
+    shape = (torch.Size(factors[:cut]).numel(), torch.Size(factors[cut:]).numel())
+    addresses = torch.arange(shape[0] * shape[1])
+    addresses = addresses.view(shape) if random.random() < 0.5 else addresses.view(shape[::-1]).T
+    view = traced_view(lambda w: w.reshape(factors).permute(order), shape, "w")
+    length = view.point(random.randint(1, len(factors))).numel()
+    gaps = view.apply(addresses).reshape(-1, length).sort().values.diff().unique().tolist() or [1]
+    assert view.stride_of_points(addresses.stride(), length) == (
+        gaps[0] if len(gaps) == 1 else None
+    )

@@ -85,7 +85,7 @@ class Lorentz(ConstantCurvature):
         return u + minkowski / self._k(x) * x
 
     def kernel_form(self, retraction: str | None = None) -> KernelForm | None:
-        return KernelForm("lorentz", curvature=lambda: self.base.k)
+        return KernelForm("lorentz") if self.base.k.numel() == 1 else None
 
     def to_chart(self, x: Tensor) -> Tensor:
         spatial = x[..., 1:]

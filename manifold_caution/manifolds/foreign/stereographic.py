@@ -2,6 +2,7 @@
 
 from functools import cached_property
 
+import geoopt
 import torch
 from torch import Tensor
 
@@ -97,7 +98,8 @@ class Stereographic(ConstantCurvature):
         return self.projx(x * torch.where(reach > ROUNDED_OUT, SHRUNK_TO / reach, 1))
 
     def kernel_form(self, retraction: str | None = None) -> KernelForm | None:
-        return None if retraction == "retr" else KernelForm("ball", curvature=lambda: self.base.k)
+        is_ball = isinstance(self.base, geoopt.PoincareBall) and self.base.isp_c.numel() == 1
+        return KernelForm("ball") if is_ball and retraction != "retr" else None
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         return u

@@ -17,10 +17,10 @@ from ..weights import masters
 from ..weights.layouts import Layout, is_sharded, layout_by_rows, whole_layout
 from ..weights.views import as_matrix
 from ..weights.weight import Group, Weight
-from .fused import Fused, backend, target_of
-from .stack import Packed, Stack
+from .fused import NUMBA, TRITON, Fused, backend
+from .stack import Batch, Packed, Stack
+from .targets import target_of
 
-Batch = Fused | Stack
 FusedChoice = bool | Literal["triton"] | None
 """False turns the kernels off. "triton" is for tests: see `_backend_for`."""
 
@@ -73,9 +73,9 @@ def _backend_for(weight: Weight, fused: FusedChoice) -> str | None:
     if fused is False:
         return None
     if device.type == "cuda" or (device.type == "cpu" and is_interpreted):
-        return "cuda" if dtype is torch.float32 and device not in without_triton else None
+        return TRITON if dtype is torch.float32 and device not in without_triton else None
     is_real = dtype in (torch.float32, torch.float64)
-    return "cpu" if device.type == "cpu" and is_real and not is_sharded(weight.param) else None
+    return NUMBA if device.type == "cpu" and is_real and not is_sharded(weight.param) else None
 
 
 def _placement(weight: Weight, mask: Mask) -> tuple:
@@ -98,14 +98,14 @@ def make_batches(
         for weight, mask in masks.items() if method.kernel_rule is not None else ():
             name, device = _backend_for(weight, method.fused), weight.param.device
             if name and (target := _target(weight, mask, method)) and backend(name).takes(target):
-                if name == "cuda":
+                if name == TRITON:
                     trial(weight, target)
                 found[name, _placement(weight, mask)][weight] = target
         for (name, _), targets in found.items():
             device = (weight := next(iter(targets))).param.device
             batches += _fused(group, masks[weight], targets, name, method)
     except Exception as error:
-        if name != "cuda" or device is None or isinstance(error, torch.OutOfMemoryError):
+        if name != TRITON or device is None or isinstance(error, torch.OutOfMemoryError):
             raise
         if device not in without_triton:
             without_triton.add(device)
@@ -136,9 +136,9 @@ def _fused(
     weights, rule = list(targets), method.kernel_rule
     assert rule is not None
     # A gradient that must be widened takes memory.
-    is_widened = masters.has_master(weights[0]) and name == "cpu"
+    is_widened = masters.has_master(weights[0]) and name == NUMBA
     for part in _chunks(weights, CHUNK // 4) if is_widened else [weights]:
-        fused = Fused(group, mask, part, [targets[weight] for weight in part], name, rule)
+        fused = Fused(group, mask, {weight: targets[weight] for weight in part}, name, rule)
         if rule == plan.STEPPED:
             fused.stacks = make_stacks(group, {w: mask for w in part if not w.is_flat}, method)
         yield fused

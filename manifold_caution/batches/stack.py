@@ -1,26 +1,76 @@
-"""Stacks: like weights that the torch step takes as one tensor, in as few operators as one."""
+"""Batches, and stacks: the batches that the torch step takes as one tensor."""
 
 import itertools
 from collections.abc import Sequence
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from .._private import foreach
 from ..caution import Mask, Parts
-from ..weights.layouts import Layout
+from ..caution.parts import Tiles
+from ..weights import masters
+from ..weights.layouts import Layout, Shards
 from ..weights.weight import Group, Weight, flat_space
 
 Tensors = Sequence[Tensor]
 
 
-class Stack:
+class Batch:
+    """Weights of one group and mask that are stepped together, with sums over their `shards`."""
+
+    def __init__(
+        self, group: Group, mask: Mask, weights: list[Weight], shards: Shards | None
+    ) -> None:
+        self.group, self.mask, self.weights, self.shards = group, mask, weights, shards
+        self.params: Tensors = [weight.param for weight in weights]
+        self._copies: Tensors = ()
+
+    def stored(self, tensors: Tensors) -> Tensors:
+        """Return this process's part of tensors that are like the weights."""
+        raise NotImplementedError
+
+    def gradients(self) -> Tensors:
+        """Return the stored gradients, in the form that the step reads."""
+        return self.stored(masters.gradients_of(self.weights))
+
+    def readable(self, tensors: Tensors) -> Tensors:
+        """Return stored tensors that are like the weights, or copies where the step needs them."""
+        return tensors
+
+    def copy_of(self, values: Tensors) -> Tensors:
+        """Copy the weights' stored values into one block of memory, which lasts between steps."""
+        if not self._copies:
+            # Each starts on a multiple of four entries, for a kernel's vector loads.
+            starts = [0, *itertools.accumulate(-(-x.numel() // 4) * 4 for x in values)]
+            block, like = (
+                values[0].new_empty(starts[-1]),
+                (torch.empty_like(x, device="meta") for x in values),
+            )
+            self._storage, self._bytes = block.untyped_storage(), block.nbytes
+            self._copies = [
+                block.as_strided(x.shape, x.stride(), k) for x, k in zip(like, starts, strict=False)
+            ]
+        if self._storage.size() != self._bytes:
+            self._storage.resize_(self._bytes)
+        foreach.copy_(self._copies, values)
+        return self._copies
+
+    def release_copies(self) -> None:
+        # CUDA's allocator keeps the memory at hand, for the next forward pass to use. A CPU's would
+        # give it back to the system, and every step would then fault its pages in.
+        if self._storage.device.type == "cuda":
+            self._storage.resize_(0)
+        elif self._storage.device.type != "cpu":
+            self._copies, self._storage = (), torch.UntypedStorage(device="cpu")
+
+
+class Stack(Batch):
     """Weights of one shape and manifold, along a new first axis if there are several."""
 
     def __init__(self, group: Group, mask: Mask, weights: list[Weight], layout: Layout) -> None:
-        self.group, self.mask, self.weights, self.layout = group, mask, weights, layout
-        self.manifold, self.shards = weights[0].manifold, layout.shards
+        super().__init__(group, mask, weights, layout.shards)
+        self.layout, self.manifold = layout, weights[0].manifold
         self.is_stacked = len(weights) > 1
         self.parts = Parts(int(self.is_stacked))
 
@@ -56,17 +106,14 @@ class Stack:
 class Packed(Stack):
     """Plain weights of any shapes, each cut into tiles, which are the rows of one matrix."""
 
-    parts: "Tiles"
+    parts: Tiles
 
     def __init__(self, group: Group, mask: Mask, weights: list[Weight], layout: Layout) -> None:
         super().__init__(group, mask, weights, layout)
         self.manifold = flat_space()
         self._stored = [weight.layout(mask).stored for weight in weights]
         # Each weight's entries stay in the order that they have in memory.
-        forms = [
-            torch.empty_like(tensor, device="meta")
-            for tensor in self.stored([weight.param for weight in weights])
-        ]
+        forms = [torch.empty_like(tensor, device="meta") for tensor in self.stored(self.params)]
         self.parts = Tiles([form.numel() for form in forms], weights[0].param.device)
         self._orders = [None if form.is_contiguous() else form.dim_order() for form in forms]
         pairs = zip(forms, self.parts.starts, strict=True)
@@ -90,53 +137,4 @@ class Packed(Stack):
         return [whole.as_strided(*place[:2], offset + place[2]) for place in self._places]
 
     def stored(self, tensors: Tensors) -> Tensors:
-        if self.shards is None:
-            return tensors
         return [stored(tensor) for stored, tensor in zip(self._stored, tensors, strict=True)]
-
-
-class Tiles(Parts):
-    """Parts of these `sizes`, each of which fills some rows of a matrix. The last has padding."""
-
-    def __init__(self, sizes: list[int], device: torch.device) -> None:
-        super().__init__(1)
-        # Near the root of the greatest size, a part has as little padding as it has rows.
-        self.sizes, self.width, self._device = sizes, 2 ** (max(sizes).bit_length() // 2), device
-        heights = [-(-size // self.width) for size in sizes]
-        tops = [0, *itertools.accumulate(heights)]
-        self.starts = [top * self.width for top in tops[:-1]]
-        size, height, top = torch.tensor([sizes, heights, tops[:-1]], device="cpu")
-        owner, rank = torch.repeat_interleave(height), torch.arange(max(heights), device="cpu")
-        filled = size[owner] - (torch.arange(tops[-1], device="cpu") - top[owner]) * self.width
-        # Each part's rows, and then one past the last.
-        rows = torch.where(rank < height[:, None], top[:, None] + rank, tops[-1])
-        middles = top * self.width + (size - 1) // 2
-        self._size, self._owner, self._filled, self._rows, self._middles = (
-            table.to(device) for table in (size, owner.int(), filled[:, None], rows, middles)
-        )
-
-    @cached_property
-    def _columns(self) -> Tensor:
-        return torch.arange(self.width, device=self._device)
-
-    def total(self, a: Tensor) -> Tensor:
-        by_row = a.where(self._columns < self._filled, 0).sum(-1)
-        return torch.nn.functional.pad(by_row, (0, 1))[self._rows].sum(-1)
-
-    def size(self, a: Tensor) -> Tensor:
-        return self._size.to(a.dtype)
-
-    def median(self, a: Tensor) -> Tensor:
-        if a.is_cpu:
-            spans = zip(self.starts, self.sizes, strict=True)
-            return torch.stack([a.view(-1)[start : start + n].median() for start, n in spans])
-        return self.sorted_median(a)
-
-    def sorted_median(self, a: Tensor) -> Tensor:
-        """Find all the medians by two sorts, which a GPU does sooner than a selection for each."""
-        values, places = a.where(self._columns < self._filled, torch.inf).view(-1).sort()
-        by_part = self._owner[places // self.width].argsort(stable=True)
-        return values[by_part[self._middles]]
-
-    def spread(self, values: Tensor, like: Tensor) -> Tensor:
-        return super().spread(values[self._owner] if values.ndim else values, like)

@@ -1,6 +1,7 @@
 """Change torch's settings for a while, and put them back even if threads overlap."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
@@ -80,3 +81,64 @@ def geometry_settings() -> Iterator[None]:
 def is_capturing(device: torch.device) -> bool:
     """Whether work for this device is being recorded in a CUDA graph, and not run."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+@Shared
+@contextmanager
+def exact_convolutions() -> Iterator[None]:
+    """Turn off TF32 in cuDNN, which has it by default. Its old setting must agree with its new."""
+    cudnn: Any = torch.backends.cudnn
+    old, new = True, [cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision]
+    with suppress(RuntimeError):  # the old one cannot be read if only the new one was set
+        old = cudnn.allow_tf32
+    cudnn.allow_tf32 = False
+    cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32 = old
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = new
+
+
+class _OneThread:
+    """Holds torch to one thread. A thread has its own count, and a new one takes the last set."""
+
+    def __init__(self) -> None:
+        self._noted, self._usual = Shared(self._note), 1
+
+    def _note(self) -> AbstractContextManager:
+        self._usual = torch.get_num_threads()
+        return nullcontext()
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._noted:
+            torch.set_num_threads(1)
+            try:
+                yield
+            finally:
+                torch.set_num_threads(self._usual)
+
+
+one_thread = _OneThread()
+
+
+class _Clock:
+    """Tells the time in seconds, and stands still while code is `compiling`."""
+
+    def __init__(self) -> None:
+        self.compiling, self._lost = Shared(self._stopped), 0.0
+
+    @contextmanager
+    def _stopped(self) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._lost += time.perf_counter() - start
+
+    def __call__(self) -> float:
+        return time.perf_counter() - self._lost
+
+
+clock = _Clock()

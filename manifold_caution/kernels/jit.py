@@ -2,12 +2,14 @@
 
 import hashlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numba
 
 from .._private import NO_REFERENCE_COUNTS, cached_on_disk
+from .._settings import clock
 
 IS_ON = not numba.config.DISABLE_JIT
 """If not, torch takes over from the kernels that read raw memory or NumPy's records."""
@@ -30,7 +32,18 @@ _SOURCES = _digest_of_sources()
 
 
 def _compiler(**options: Any) -> Callable[[Callable], Any]:
-    return lambda function: cached_on_disk(numba.njit(**options)(function), _SOURCES)
+    def decorate(function: Callable) -> Any:
+        dispatcher = cached_on_disk(numba.njit(**options)(function), _SOURCES)
+        if IS_ON:
+            dispatcher.compile = partial(_off_the_clock, dispatcher.compile)
+        return dispatcher
+
+    return decorate
+
+
+def _off_the_clock(compile_for: Callable, signature: Any) -> Any:
+    with clock.compiling:
+        return compile_for(signature)
 
 
 parallel = _compiler(parallel=True)

@@ -1,7 +1,7 @@
 """SciPy's `bounds`: a `Box` in place of flat space, and inequalities on any other manifold."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,6 +80,7 @@ def _limits(bounds: Any, shape: tuple[int, ...], name: str) -> tuple[np.ndarray,
     if hasattr(bounds, "lb") and hasattr(bounds, "ub"):
         sides = bounds.lb, bounds.ub
     else:
+        bounds = list(bounds) if isinstance(bounds, Iterator) else bounds  # such as zip(low, high)
         pairs = np.array(bounds.tolist() if isinstance(bounds, Tensor) else bounds, dtype=object)
         if pairs.shape[-1:] != (2,) or any(np.ndim(entry) for entry in pairs.flat):
             raise ValueError(

@@ -1,7 +1,7 @@
 """The user's cost and its Euclidean derivatives, as functions of a flat vector."""
 
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import choose, require
+from .._settings import clock
 from ..manifolds.linalg import seeded_normal
 from .differences import SCHEMES, Differences, OutOfTime
 from .point import Point
@@ -22,6 +23,8 @@ Product = Callable[[Tensor], Tensor | None]
 
 MOST_DIFFERENCED = 10_000
 """Beyond this many coordinates, differencing a whole run takes hours, so it must be asked for."""
+MISSING_SHARE = 1e-3
+"""Newton's method still gains three digits a step with a Hessian that lacks this share."""
 
 
 class Differentiable:
@@ -66,7 +69,7 @@ class Objective(Differentiable):
     """A cost with `jac` and `hessp` as in SciPy, and autograd or differences in their absence."""
 
     deadline = np.inf
-    """A time of `time.perf_counter`, after which differences raise `OutOfTime`."""
+    """A time of `clock`, after which differences raise `OutOfTime`."""
 
     def __init__(
         self,
@@ -96,6 +99,7 @@ class Objective(Differentiable):
         self.riemannian, self.eps = riemannian, variables.eps
         self.nfev = self.njev = 0
         self._twice_differentiable = not (jac or self.differences)
+        self._is_checked = False
         self.has_hessian = hessp is not None or self._twice_differentiable
         dtype = variables.blocks[0].dtype
         direct = variables.array_shape is not None and dtype in (torch.float32, torch.float64)
@@ -132,7 +136,7 @@ class Objective(Differentiable):
         return self._cost(output[0] if self.jac is True else output)
 
     def _check_time(self) -> None:
-        if time.perf_counter() > self.deadline:
+        if clock() > self.deadline:
             raise OutOfTime
 
     def _value_in_time(self, x: Tensor) -> PerProblem:
@@ -170,6 +174,10 @@ class Objective(Differentiable):
     def _euclidean(self, x: Tensor, given: Tensor) -> Tensor:
         """Return a Euclidean gradient for the user's, which may be Riemannian."""
         return Point(self.variables, x).lowered(given) if self.riemannian else given
+
+    def final_gradient(self, x: Tensor, egrad: Tensor | None) -> Tensor:
+        """Find all that a result at `x` needs of the user's functions, and return the gradient."""
+        return self.gradient(x) if egrad is None else egrad
 
     @torch.no_grad()
     def as_jac(self, x: Tensor, egrad: Tensor | None) -> Any:
@@ -223,31 +231,58 @@ class Objective(Differentiable):
             return given
         if not (autograd and self._twice_differentiable):
             return None
-        _, leaves, gradients = self._autograd(x, create_graph=True)
+        derived = self._derived_hessian(x)
+        if derived is not None and not self._is_checked:
+            self._is_checked, self._twice_differentiable = (
+                True,
+                self._matches_differences(derived, x),
+            )
+        return derived if self._twice_differentiable else None
+
+    def _derived_hessian(self, x: Tensor) -> Product | None:
+        """Return autograd's products. After any failure, differences take over for good."""
+        variables = self.variables
+        with self._giving_up_on_failure():
+            _, leaves, gradients = self._autograd(x, create_graph=True)
 
         def derived(v: Tensor) -> Tensor | None:
-            pairs = [
-                pair
-                for pair in zip(gradients, variables.leaves(v), strict=True)
-                if pair[0].requires_grad
-            ]
-            if not pairs:
+            pairs = zip(gradients, variables.leaves(v), strict=True)
+            if not (curved := [pair for pair in pairs if pair[0].requires_grad]):
                 return torch.zeros_like(v)  # the cost is linear
-            outputs, vectors = zip(*pairs, strict=True)
-            try:
+            outputs, vectors = zip(*curved, strict=True)
+            with self._giving_up_on_failure():
                 products = torch.autograd.grad(
                     outputs, leaves, vectors, retain_graph=True, materialize_grads=True
                 )
-            except RuntimeError as error:
-                if not any(
-                    words in str(error) for words in ("not implemented", "differentiate twice")
-                ):
-                    raise
-                self._twice_differentiable = False  # torch.cdist, for one
-                return None
-            return variables.flatten(list(products))
+                return variables.flatten(list(products))
+            return None
 
-        return derived
+        return derived if self._twice_differentiable else None
+
+    @contextmanager
+    def _giving_up_on_failure(self) -> Iterator[None]:
+        """A compiled function, a custom operator and `torch.cdist` have no second derivative."""
+        try:
+            yield
+        except RuntimeError:
+            self._twice_differentiable = False
+
+    def _matches_differences(self, product: Product, x: Tensor) -> bool:
+        """Whether autograd's Hessian is whole. It skips a `once_differentiable` part in silence.
+
+        A missing term errs in proportion to the step. Noise and higher orders do not.
+        """
+        point, egrad, errors = Point(self.variables, x), self.gradient(x), []
+        direction = point.each("project", seeded_normal(x, seed=6) * (float(x.abs().max()) or 1.0))
+        for share in (self.eps ** (1 / 3), self.eps ** (1 / 3) / 4):
+            y = point.each("projected_step", direction * share)
+            if (predicted := product(y - x)) is None:
+                return False
+            change = self.gradient(y) - egrad
+            errors.append((change - predicted) / share)
+        size = errors[-1].norm()
+        is_linear = (errors[0] - errors[1]).norm() < size / 4
+        return not (is_linear and size > MISSING_SHARE * change.norm() / share)
 
     def _call(self, x: Any) -> Any:
         self.nfev += 1

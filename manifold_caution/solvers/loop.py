@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._settings import clock
 from ..problems.objective import Differentiable, Objective, PerProblem
 from ..problems.variables import Variables
 from . import decide
@@ -85,6 +87,14 @@ def compiled_blocks(variables: Variables) -> np.ndarray:
     return np.array(rows, BLOCK)
 
 
+@cache
+def _compiled_advance() -> Callable | None:
+    """Import on first use, since Numba is slow to load. Return None if it is turned off."""
+    with clock.compiling:
+        is_on = import_module("..kernels.jit", __package__).IS_ON
+        return import_module(".compiled", __package__).advance if is_on else None
+
+
 class Solve:
     """One unconstrained solve of a batch, from `x`. Only the `wanted` problems move."""
 
@@ -115,11 +125,10 @@ class Solve:
         pairs = max(settings["memory"], settings["cg_memory"])
         self._tables = np.zeros((count, 4, max(pairs, WINDOW)))
         # On a device, only a batch's vectors are worth bringing to the host.
-        self._compiled = options.fused and n <= LARGEST_COMPILED and (x.is_cpu or count > 1)
-        self._compiled = self._compiled and import_module("..kernels.jit", __package__).IS_ON
+        suits = options.fused and n <= LARGEST_COMPILED and (x.is_cpu or count > 1)
+        self._advance = _compiled_advance() if suits else None
         self._blocks = np.zeros(0, BLOCK)
-        if self._compiled:
-            self._advance = import_module(".compiled", __package__).advance
+        if self._advance is not None:
             self._array = np.zeros((count, PAIRS + 2 * pairs, n))
             vectors = torch.from_numpy(self._array)
             self._blocks = compiled_blocks(variables) if x.is_cpu else self._blocks
@@ -142,7 +151,7 @@ class Solve:
 
     def advance(self, history: np.ndarray, evaluated: bool, now: float) -> int:
         """Run every problem's decisions, and return their requests."""
-        if self._compiled:
+        if self._advance is not None:
             arrays = self.states, self._array, self._tables, history, self._blocks, self._points
             return self._advance(*arrays, self._costs, self._egrads, evaluated, now)
         for s, w, table, rows in zip(

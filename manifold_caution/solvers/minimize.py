@@ -14,7 +14,7 @@ from ..problems.variables import Variables
 from .constrained import solve_constrained
 from .options import Options
 from .result import Result
-from .run import Run, prepare
+from .run import Run, as_scipys_start, prepare
 
 
 def minimize(
@@ -77,7 +77,7 @@ def minimize(
     Ctrl-C raises KeyboardInterrupt as usual, with the best result so far as its attribute `result`.
     """
     with ExitStack() as stack:
-        chosen = Options(method, options, tol, maxiter)
+        chosen, x0 = Options(method, options, tol, maxiter), as_scipys_start(x0)
         manifold, extra = (manifold, []) if bounds is None else apply_bounds(bounds, x0, manifold)
         variables, bar = prepare(stack, x0, manifold, batch, chosen, callback, progress)
         _assign_masks(variables, chosen, parse_mask(mask))

@@ -152,5 +152,5 @@ class LeastSquaresOptions(Options):
     def __init__(self, options: Mapping[str, Any] | None, tol: Any, maxiter: Any) -> None:
         self.asked, self.adapts, self.name = None, False, "levenberg-marquardt"
         self.method = Method(state.TRUST_REGIONS, maxiter=2000)
-        shared = {name: _SHARED[name] for name in ("max_time", "screen_steps", "fused")}
+        shared = {name: _SHARED[name] for name in ("max_time", "screen_steps")}
         self._read(shared | _SCIPY_OPTIONS, options, tol, maxiter)

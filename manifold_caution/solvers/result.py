@@ -119,6 +119,12 @@ class Result:
     def keys(self) -> list[str]:
         return [*(name for name in vars(self) if not name.startswith("_")), *self._LAZY]
 
+    def values(self) -> list[Any]:
+        return [self[name] for name in self]
+
+    def items(self) -> list[tuple[str, Any]]:
+        return [(name, self[name]) for name in self]
+
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())
 

@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import require
-from .._settings import geometry_settings
+from .._settings import clock, exact_convolutions, geometry_settings, one_thread
 from ..problems.differences import OutOfTime
 from ..problems.objective import Differentiable, Objective, PerProblem
 from ..problems.variables import Variables
@@ -23,6 +22,13 @@ from .state import FINISHED
 from .status import Status
 
 _NAMES = {method.code: name for name, method in METHODS.items()}
+_UNFINISHED = (Status.RUNNING, Status.MAX_TIME, Status.INTERRUPTED, Status.NOT_FINITE)
+"""A result with one of these takes its derivatives only if it is asked for them."""
+
+
+def as_scipys_start(x0: Any) -> Any:
+    """Return a start that is one bare number as a vector of one entry."""
+    return np.atleast_1d(x0) if np.isscalar(x0) else x0
 
 
 def prepare(
@@ -43,8 +49,9 @@ def prepare(
     if variables.numpy:
         # NumPy's idle threads spin, and so do torch's. Taking turns with both pools busy
         # was up to 17 times slower than leaving the cores to the user's cost.
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(1)
+        stack.enter_context(one_thread())
+    else:
+        stack.enter_context(exact_convolutions)
     if not progress:
         return variables, None
     from tqdm.auto import tqdm
@@ -83,7 +90,7 @@ class Run:
         )
         self._evaluations_for_others = np.zeros(self.variables.batch_shape, int)
         """The evaluations that were made for other problems, after each had finished."""
-        self._started = time.perf_counter()
+        self._started = clock()
 
     def guarded(self, x: Tensor, solve: Callable[[], Result]) -> Result:
         """Return the result of solving from `x`, or the best so far if time runs out.
@@ -112,7 +119,7 @@ class Run:
         return self.halted
 
     def _elapsed(self) -> float:
-        return time.perf_counter() - self._started
+        return clock() - self._started
 
     def _reserve(self, iterations: int) -> None:
         """Make room in the history for that many more."""
@@ -239,6 +246,11 @@ class Run:
             columns = np.ascontiguousarray(table.swapaxes(0, 1)).view(HISTORY)
             return columns.reshape(len(count), *batch_shape).view(np.recarray)
 
+        # Later, the function may have changed, as a closure in a loop does.
+        if not np.isin(outcome.status, _UNFINISHED).all():
+            outcome = outcome._replace(
+                egrad=self.objective.final_gradient(outcome.x, outcome.egrad)
+            )
         counts = (self.objective.nfev, self.objective.njev)
         nfev, njev = (
             np.maximum(count - self._evaluations_for_others, min(count, 1)) for count in counts

@@ -97,3 +97,9 @@ def test_everything_runs_with_numba_turned_off():
     solve += "assert mc.minimize(lambda x: x[0] @ x[1], np.eye(3, 2) + 1, mc.Stiefel()).success\n"
     solve += "assert mc.least_squares(lambda x: x.diff() - 1, torch.zeros(200)).success"
     run(f"import numpy as np{STEP}step(3); step(100_000)\n{solve}", NUMBA_DISABLE_JIT="1")
+
+
+def test_compiling_does_not_use_up_max_time(tmp_path):
+    code = "import manifold_caution as mc\n"
+    code += "assert mc.minimize(sum, [1, 2], mc.Sphere(), options={'max_time': 4}).success"
+    run(code, NUMBA_CACHE_DIR=str(tmp_path))

@@ -109,3 +109,41 @@ def test_the_hessian_of_half_a_squared_distance_is_the_identity_at_its_minimum()
     x = 1e4 * m.random(3, 3, dtype=F64).data
     values = np.linalg.eigvalsh(mc.hessian(lambda y: m.dist2(x, y) / 2, x, m) @ np.eye(9))
     np.testing.assert_allclose(values, [0] * 3 + [1] * 6, atol=1e-6)
+
+
+def test_zipped_bounds_a_bare_number_and_a_results_items():
+    r = mc.minimize(
+        lambda x: (x[0] - 3) ** 2, 0.0, mc.Euclidean(), bounds=zip([0], [2], strict=True)
+    )
+    assert (r.x.tolist(), dict(r.items())["fun"], r.values()[0] is r.x) == ([2], 1, True)
+    assert mc.least_squares(lambda x: x[0] - 3, 0).x == pytest.approx([3])
+
+
+@pytest.mark.parametrize("method", ["sqp", "lbfgs", "least squares"])
+def test_jac_is_that_of_the_function_as_it_was_solved(method):
+    factor = [1.0]
+    if method == "least squares":
+        r = mc.least_squares(lambda x: factor[0] * x - 1, [0.0])
+    else:
+        least = {"type": "ineq", "fun": lambda x: x - 0.5}
+        r = mc.minimize(
+            lambda x: factor[0] * x @ x, [2.0], mc.Euclidean(), constraints=least, method=method
+        )
+    factor[0] = 10.0
+    assert r.jac.item() == pytest.approx(1, abs=1e-5)
+
+
+def test_what_sqp_and_least_squares_cannot_use_is_used_elsewhere_or_refused():
+    calls, first = [], {"type": "ineq", "fun": lambda x: x[1] - 0.5}
+    settings = {
+        "constraints": first,
+        "options": {"preconditioner": lambda x, v: calls.append(1) or v},
+    }
+    r = mc.minimize(rayleigh, np.ones(6), mc.Sphere(), **settings)
+    assert (r.fun, bool(calls)) == (pytest.approx(1.25), True)
+    with pytest.raises(ValueError, match="takes no mask or preconditioner"):
+        mc.minimize(
+            rayleigh, np.ones(6), mc.Sphere(), constraints=first, method="sqp", mask="tangent"
+        )
+    with pytest.raises(ValueError, match=r"Unknown option.*'fused'"):
+        mc.least_squares(lambda x: x, [1.0], options={"fused": False})

@@ -153,6 +153,10 @@ class SumOfSquares(Objective):
     def gradient(self, x: Tensor, cost: PerProblem | None = None) -> Tensor:
         return self.value_and_gradient(x)[1]
 
+    def final_gradient(self, x: Tensor, egrad: Tensor | None) -> Tensor:
+        found = self.linearize(x).egrad if self.unknowns.count else torch.zeros_like(x)
+        return found if egrad is None else egrad
+
     # The Jacobian.
 
     def linearize(self, x: Tensor) -> Linearization:

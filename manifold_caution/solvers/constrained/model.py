@@ -64,20 +64,20 @@ class Sample:
     def __init__(self, problem: Problem, x: Tensor, values: Array | None = None) -> None:
         self.problem, self.x = problem, x
         self.values = problem.values(x) if values is None else values
-        self._egrad: Tensor | None = None
+        self.known_egrad: Tensor | None = None
 
     @cached_property
     def cost(self) -> float:
         objective = self.problem.objective
         if not (callable(objective.jac) or objective.differences):
-            cost, self._egrad = objective.value_and_gradient(self.x)  # one call gives both
+            cost, self.known_egrad = objective.value_and_gradient(self.x)  # one call gives both
             return float(cost)
         return float(objective.value(self.x))
 
     def egrad(self) -> Array:
-        if self._egrad is None:
-            self._egrad = self.problem.objective.gradient(self.x)
-        return on_host(self._egrad)
+        if self.known_egrad is None:
+            self.known_egrad = self.problem.objective.gradient(self.x)
+        return on_host(self.known_egrad)
 
 
 class Model:

@@ -45,5 +45,12 @@ def _suits_sqp(rows: ConstraintSet, x: Tensor, run: Run) -> bool:
     for block, space in zip(variables.blocks, variables.spaces(x), strict=True):
         if space.kinks() is not None and not is_box(block):
             return False
+    if variables.is_masked or run.options.preconditioner is not None:
+        if run.asked is not None:
+            raise ValueError(
+                '"sqp" takes no mask or preconditioner. Leave out the method, and the augmented '
+                "Lagrangian will use it."
+            )
+        return False
     is_small = variables.length <= MOST_COORDINATES and rows.count <= MOST_ROWS
     return is_small or run.asked is not None

@@ -357,4 +357,10 @@ class SQP:
 
     def _outcome(self, status: Status) -> Outcome:
         here = self.here
-        return Outcome(here.x, here.sample.cost, here.grad_norm(self.multipliers), status)
+        return Outcome(
+            here.x,
+            here.sample.cost,
+            here.grad_norm(self.multipliers),
+            status,
+            here.sample.known_egrad,
+        )

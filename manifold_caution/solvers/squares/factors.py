@@ -69,13 +69,21 @@ class SparseSolver:
             for name in ("indptr", "indices")
         ):
             self._solver.update(damped, upper=True)
-            return
+            if self._solves(damped):
+                return
         try:
             self._solver = qdldl.Solver(damped, upper=True)
         except RuntimeError:  # rounding has cancelled the damping in a pivot
             if not damping < 1:
                 raise
             self._factorize(upper, 10 * damping)
+
+    def _solves(self, upper: Any) -> bool:
+        """Test the factor on one vector. QDLDL's `update` stops at a zero pivot in silence."""
+        b = np.cos(np.arange(upper.shape[0]))
+        y = self._solver.solve(b)
+        residual = upper @ y + upper.T @ y - upper.diagonal() * y - b
+        return bool(abs(residual).max() <= 1e-8 * abs(upper.data).max() * abs(y).max())
 
 
 class SparseFactor:

@@ -11,7 +11,7 @@ from ...problems.squares.losses import Loss
 from ...problems.squares.objective import SumOfSquares
 from ..loop import Outcome
 from ..options import LeastSquaresOptions
-from ..run import Run, prepare
+from ..run import Run, as_scipys_start, prepare
 from ..status import Status
 from .levenberg_marquardt import LevenbergMarquardt
 from .newton import finish
@@ -94,7 +94,7 @@ def least_squares(
         chosen, rho = LeastSquaresOptions(options, tol, maxiter), Loss(loss, f_scale)
         variables, bar = prepare(
             stack,
-            x0,
+            as_scipys_start(x0),
             Euclidean() if manifold is None else manifold,
             False,
             chosen,

@@ -29,11 +29,11 @@ class Rule(ABC):
     """An update rule, for `RuleOptimizer`. Write `propose`, and name the `buffers` that it needs.
 
     If the rule is a dataclass, its fields become options of each parameter group, where schedulers
-    and checkpoints find them.
+    and checkpoints find them. Each step uses a copy of the rule, so keep what changes in `state`.
     """
 
     buffers: tuple[str, ...] = ()
-    """The names of the state's tensors, which have the weight's shape and start at zero."""
+    """The names of the state's tensors that have the weight's shape, and start at zero."""
     is_entrywise: ClassVar[bool] = False
     """Whether each entry's update depends on that entry alone. Many weights are then stepped as one
     tensor, and shards are not gathered."""
@@ -49,8 +49,12 @@ class Rule(ABC):
         Args:
             space: The tangent space. `space.x` is the weight, as its manifold sees it.
             grad: The Riemannian gradient, in the coordinates of `space`. Do not change it.
-            state: The `buffers`, to change or replace, and "step", which counts from 1.
+            state: The `buffers`, to change or replace, and "step", which counts from 1. Unless the
+                rule `is_entrywise`, anything else that it puts here is kept too.
         """
+
+    def check(self) -> None:  # noqa: B027
+        """Raise an error if an option is out of its range."""
 
     @property
     def decay_gain(self) -> float:

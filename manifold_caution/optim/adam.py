@@ -24,10 +24,14 @@ class Adam(Rule):
 
     is_entrywise = True
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
+        require(0 <= self.eps < math.inf, "eps", self.eps, "zero or positive")
         fits = len(self.betas) == 2 and 0 <= self.betas[0] < 1 and 0 <= self.betas[1] < 1
         require(fits, "betas", self.betas, "two numbers in [0, 1)")
-        self.buffers = ("exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(self.amsgrad))
+
+    @property
+    def buffers(self) -> tuple[str, ...]:  # type: ignore[override]
+        return "exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(self.amsgrad)
 
     def propose(self, space: TangentSpace, grad: Tensor, state: State) -> Tensor:
         beta1, beta2 = map(float, self.betas)

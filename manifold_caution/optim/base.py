@@ -228,7 +228,7 @@ class ManifoldOptimizer(checkpoints.Checkpointed):
         group, constrained = self.param_groups[index], registry.by_tensor()
         ids = set(map(id, group["params"]))
         refuse_hidden_weights(group["params"], constrained)
-        for orphan in (record for record in registry.records if record.tensor is None):
+        for orphan in (record for record in registry.records if record.is_orphan):
             module = orphan.module()
             if module is not None and ids & set(map(id, module.parameters())):
                 raise orphan.missing_error()

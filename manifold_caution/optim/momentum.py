@@ -21,7 +21,7 @@ class Momentum(Rule):
     buffers = ("momentum",)
     is_entrywise, counts_steps = True, False
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         require(0 <= self.momentum < 1, "momentum", self.momentum, "in [0, 1)")
         require(0 <= self.dampening <= 1, "dampening", self.dampening, "in [0, 1]")
 

@@ -1,8 +1,10 @@
 """`RuleOptimizer`: a `Rule` with the cautious step."""
 
+import copy
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import torch
@@ -21,12 +23,15 @@ from .base import ManifoldOptimizer
 from .invariance import InvariantStep
 from .step import MaskCounts, Step, run_steps
 
+_RESERVED = ("params", "lr", "weight_decay", "mask", "maximize", "fused", "caution", "manifold")
+
 
 class RuleOptimizer(ManifoldOptimizer):
     """The cautious step with an update rule of your own.
 
     Args:
-        rule: A `Rule`. If it is a dataclass, each group has its fields as options.
+        rule: A `Rule`. If it is a dataclass, each group has its fields as options, which start
+            with the rule's values.
         weight_decay: Decoupled. It does nothing under a hard constraint.
         mask: As for `CautiousManifold`, whose own mask wins.
     """
@@ -46,7 +51,14 @@ class RuleOptimizer(ManifoldOptimizer):
         mask: MaskChoice = "tangent",
     ) -> None:
         require(isinstance(rule, Rule), "rule", rule, "an instance of a subclass of Rule")
-        self.rule, fields = rule, {name: getattr(rule, name) for name in _fields(rule)}
+        self.rule, fields = rule, {name: getattr(rule, name) for name in _fields(type(rule))}
+        fits = not isinstance(rule.buffers, str)
+        require(fits, "buffers", rule.buffers, f"a tuple of names, such as ({rule.buffers!r},)")
+        for name in fields.keys() & _RESERVED:
+            raise ValueError(
+                f"{type(rule).__name__} has a field {name!r}, which is an option of the optimizer "
+                "itself. Give the field another name."
+            )
         self._start(params, {"lr": lr, "weight_decay": weight_decay, "mask": mask} | fields)
 
     def _start(self, params: Any, defaults: Group, fused: FusedChoice = None) -> None:
@@ -59,15 +71,16 @@ class RuleOptimizer(ManifoldOptimizer):
         group["mask"] = with_caution(group["mask"], group.pop("caution", None))
         super()._parse_group(group)
         group["fused"] = parse_fused(group["fused"])
-        for name in ("lr", "eps", "weight_decay", "delta", "wd_ratio"):
-            value = group.get(name, 0)
+        for name in ("lr", "weight_decay", *("eps", "delta", "wd_ratio") * self._tests_invariance):
+            value = group[name]
             if not isinstance(value, Tensor) or value.is_cpu:  # reading any other would wait
                 require(0 <= value < float("inf"), name, value, "zero or positive")
-        self._rule(group)
+        self._rule(group).check()
 
     def _rule(self, group: Group) -> Rule:
-        options = {name: group[name] for name in _fields(self.rule) if name in group}
-        return dataclasses.replace(self.rule, **options) if options else self.rule  # type: ignore[type-var]
+        rule = copy.copy(self.rule)
+        vars(rule).update((name, group[name]) for name in _fields(type(rule)) if name in group)
+        return rule
 
     def _method(self, group: Group) -> Method:
         rule, keep_norm = self._rule(group), bool(group.get("keep_norm"))
@@ -108,10 +121,10 @@ class RuleOptimizer(ManifoldOptimizer):
             yield stack, step.take(rule, grads, float(group["lr"]), decay)
 
 
-def _fields(rule: Rule) -> list[str]:
-    return (
-        [field.name for field in dataclasses.fields(rule)] if dataclasses.is_dataclass(rule) else []
-    )
+@cache
+def _fields(kind: Any) -> list[str]:
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    return [field.name for field in fields if field.init]
 
 
 def _by_count(stack: Stack, states: list[State], method: Method) -> list[Stack]:

@@ -67,20 +67,38 @@ class Step:
         """Return the rule's update, and give each weight's state what the rule has changed."""
         stack, states = self.stack, self.states
         start_state(rule, self.values, states)
-        given = {name: stack.see([state[name] for state in states]) for name in rule.buffers}
-        versions = {name: version(tensor) for name, tensor in given.items()}
-        state: State = given | {n: stack.joined([s[n] for s in states]) for n in rule.scalars}
-        if rule.counts_steps:
-            state["step"] = int(states[0]["step"])
+        given = {} if stack.is_stacked else dict(states[0])
+        given |= {name: stack.see([own[name] for own in states]) for name in rule.buffers}
+        given |= {name: stack.joined([own[name] for own in states]) for name in rule.scalars}
+        given |= {"step": int(states[0]["step"])} if rule.counts_steps else {}
+        state, versions = dict(given), {name: version(given[name]) for name in rule.buffers}
         update = rule.propose(self.space, self.riemannian_gradient, state)
-        for name, tensor in given.items():
-            if state[name] is not tensor:
-                self.replace_in_state(name, state[name])
-            elif version(tensor) != versions[name]:
-                stack.write([own[name] for own in states], tensor)
-        for name in rule.scalars:
-            self._put(name, stack.separated(state[name]))
+        update = self._like_gradient(update, rule, "its update")
+        for name, value in state.items():
+            if name in given and value is given[name]:
+                if name in versions and version(value) != versions[name]:
+                    stack.write([own[name] for own in states], value)
+            elif name in rule.buffers:
+                self.replace_in_state(name, self._like_gradient(value, rule, repr(name)))
+            elif name in rule.scalars:
+                self._put(name, stack.separated(value))
+            elif rule.is_entrywise:
+                raise ValueError(
+                    f"{type(rule).__name__} is entrywise, so its state can hold only its buffers. "
+                    f"Add {name!r} to them, or leave is_entrywise False."
+                )
+            else:  # it may be the gradient itself
+                states[0][name] = value.clone() if isinstance(value, Tensor) else value
         return update
+
+    def _like_gradient(self, value: Any, rule: Rule, role: str) -> Tensor:
+        if not isinstance(value, Tensor) or value.shape != self.grad.shape:
+            found = tuple(value.shape) if isinstance(value, Tensor) else value
+            raise ValueError(
+                f"For {self.stack.weights[0].name} {type(rule).__name__} must give {role} as a "
+                f"tensor of the gradient's shape {tuple(self.grad.shape)}, but gave {found!r}."
+            )
+        return value if value.dtype == self.grad.dtype else value.to(self.grad.dtype)
 
     def direction(self, update: Tensor, length: float = 1.0) -> Summing[Tensor]:
         """Return α·(M ⊙ u⊥)⊥, times `length`."""
@@ -149,11 +167,13 @@ def start_state(rule: Rule, values: Tensors, states: Sequence[State]) -> None:
     """Give each state the zeros that it lacks, in the dtype of the value that is stepped."""
     for name in (*rule.buffers, *rule.scalars):
         for state, value in zip(states, values, strict=True):
-            if name not in state:
-                is_scalar = name in rule.scalars
-                state[name] = value.real.new_zeros(()) if is_scalar else torch.zeros_like(value)
-            elif state[name].dtype is not value.dtype and name in rule.buffers:
-                state[name] = state[name].to(value)  # the model was cast between two steps
+            dtype = value.dtype if name in rule.buffers else value.dtype.to_real()
+            if name not in state and name in rule.buffers:
+                state[name] = torch.zeros_like(value)
+            elif name not in state:
+                state[name] = value.new_zeros((), dtype=dtype)
+            elif state[name].dtype is not dtype:  # the model was cast between two steps
+                state[name] = state[name].to(value.device, dtype)
 
 
 def completed(step: Summing[Result]) -> Result:

@@ -250,7 +250,7 @@ def violations(module: nn.Module) -> dict[str, float]:
 def _constrained(module: nn.Module) -> Iterator[Target]:
     require_module(module)
     for record in records_in(module):
-        if record.tensor_id is None:
+        if record.is_orphan:
             raise record.missing_error()
     by_tensor = registry.by_tensor()
     for name, param in module.named_parameters():

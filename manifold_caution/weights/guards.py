@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from geoopt import ManifoldParameter
 from geoopt.optim.mixin import OptimMixin
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
@@ -42,9 +43,12 @@ def _refuse_bare_optimizer(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     params = [param for group in optimizer.param_groups for param in group["params"]]
     constrained = registry.by_tensor()
     moving = [param for param in params if param.requires_grad or param.grad is not None]
-    for record in (constrained[id(param)][0] for param in moving if id(param) in constrained):
+    # geoopt's optimizers read a ManifoldParameter's own manifold.
+    is_geoopts = isinstance(optimizer, OptimMixin)
+    unseen = (p for p in moving if not (is_geoopts and isinstance(p, ManifoldParameter)))
+    for record in (constrained[id(param)][0] for param in unseen if id(param) in constrained):
         cure = "Wrap the optimizer, as in manifold_caution.Cautious(optimizer), or use"
-        if isinstance(optimizer, OptimMixin | torch.optim.LBFGS):  # which Cautious refuses
+        if is_geoopts or isinstance(optimizer, torch.optim.LBFGS):  # which Cautious refuses
             cure = "Use manifold_caution.Cautious(torch.optim.Adam(params)), or"
         raise RuntimeError(
             f"{record} is constrained to {record.manifold!r}, and {type(optimizer).__name__} would "

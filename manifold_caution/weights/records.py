@@ -133,6 +133,13 @@ class Constraint:
     def padding_row(self) -> int | None:
         return getattr(self.module(), "padding_idx", None) if self.name == "weight" else None
 
+    @property
+    def is_orphan(self) -> bool:
+        """Whether its module has lost the parameter. A tied name that was deleted is no loss."""
+        module = self.module()
+        is_gone = module is not None and self.tensor is None
+        return is_gone and (self.is_named or hasattr(module, self.name))
+
     def missing_error(self) -> RuntimeError:
         return RuntimeError(
             f"{self} is constrained to {self.manifold!r}, but is no longer a parameter of its "

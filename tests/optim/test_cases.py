@@ -164,3 +164,11 @@ def test_adagrad_beside_adamw_resumes_from_a_distributed_checkpoint(flatten, tmp
     for pair in (straight, resumed):
         train(*pair, range(4, 8))
     assert_identical(resumed[0].state_dict(), straight[0].state_dict())
+
+
+@pytest.mark.parametrize("name", ["AdamW", "AdamP", "SGDP", "Atlas"])
+def test_a_model_that_is_cast_between_two_steps_trains_on(name):
+    model = network()
+    optimizer = OPTIMIZERS[name](model.parameters())
+    first = train(model, optimizer, [0] * 25)[0]
+    assert train(model.double(), optimizer, [0] * 5)[-1] < first / 2

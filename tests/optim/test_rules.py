@@ -77,3 +77,54 @@ def test_a_rules_fields_are_options_of_each_group_and_are_saved():
 def test_a_class_in_place_of_a_rule_is_named():
     with pytest.raises(ValueError, match="rule must be an instance"):
         mc.RuleOptimizer(nn.Linear(2, 2).parameters(), Lion)
+
+
+class Factored(mc.Rule):
+    """It makes its own state, of other shapes than the weight's."""
+
+    def propose(self, space, grad, state):
+        state["rows"] = state.get("rows", 0) + grad.square().sum(1, keepdim=True)
+        return (grad / state["rows"].sqrt()).bfloat16()
+
+
+def test_a_rule_keeps_a_state_of_any_shape_and_may_return_any_dtype():
+    layer = mc.constrain(nn.Linear(4, 2, bias=False), "weight", mc.Stiefel(), view=lambda w: w.T)
+    optimizer, layer.weight.grad = mc.RuleOptimizer([layer.weight], Factored()), torch.ones(2, 4)
+    tangent = mc.Stiefel().proju(layer.weight.detach(), layer.weight.grad)
+    optimizer.param_groups[0]["lr"] = 0
+    for _ in range(3):
+        optimizer.step()
+        optimizer.load_state_dict(through_a_file(optimizer.state_dict()))
+    assert_close(optimizer.state[layer.weight]["rows"][:, 0], 3 * tangent.square().sum(0))
+
+
+def test_what_a_subclass_adds_to_a_rule_is_kept():
+    class Scaled(Lion):
+        def __init__(self, scale):
+            self.scale = scale
+
+        def propose(self, space, grad, state):
+            return self.scale * super().propose(space, grad, state)
+
+    p = nn.Parameter(torch.zeros(1))
+    p.grad = torch.ones(1)
+    mc.RuleOptimizer([p], Scaled(3), lr=1).step()
+    assert p.item() == -3
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"propose": lambda *_: None}, "Mistaken must give its update.*but gave None"),
+        ({"propose": lambda _, __, grad, state: grad.mean(0)}, r"shape \(2, 3\), but gave \(3,\)"),
+        ({"propose": lambda _, __, grad, state: state.setdefault("m", grad)}, "Add 'm' to them"),
+        ({"buffers": "m"}, r"a tuple of names, such as \('m',\)"),
+        ({"__annotations__": {"lr": float}, "lr": 0.5}, "field 'lr', which is an option"),
+    ],
+)
+def test_a_mistake_in_a_rule_is_named_and_moves_no_weight(members, message):
+    p = nn.Parameter(torch.zeros(2, 3))
+    p.grad = torch.ones(2, 3)
+    with pytest.raises(ValueError, match=message):
+        mc.RuleOptimizer([p], dataclass(type("Mistaken", (Lion,), members))()).step()
+    assert not p.any()

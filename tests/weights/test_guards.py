@@ -172,3 +172,17 @@ def test_the_advice_on_lookahead_works():
         mc.project(model)
     assert losses[-1] < losses[0] / 2
     assert max(mc.violations(model).values()) < 1e-5
+
+
+def test_a_second_name_that_is_deleted_again_leaves_the_constraint_as_it_was():
+    layer = mc.constrain(nn.Linear(6, 1), "weight", mc.Sphere())
+    prune.remove(prune.l1_unstructured(layer, "weight", 0.3), "weight")  # by way of "weight_orig"
+    train(mc.project(layer), mc.AdamW(layer.parameters(), lr=0.1), range(2))
+    assert mc.violations(layer) == {"weight": pytest.approx(0, abs=1e-6)}
+
+
+def test_geoopts_optimizer_still_takes_a_manifold_parameter_that_was_adopted():
+    point = geoopt.ManifoldParameter(torch.tensor([1.0, 0]), geoopt.Sphere())
+    model = mc.constrain(nn.ParameterDict({"point": point}))
+    descend(geoopt.optim.RiemannianSGD(model.parameters(), 0.1), point.sum, 1)
+    assert (point[1] < 0, point.norm().item()) == (True, pytest.approx(1))

@@ -111,7 +111,10 @@ def assess_length(s: State, w: Vectors) -> None:
         short = s.length <= negligible_length(s) and s.cg_ending == SOLVED
     else:
         short = s.length <= _documented_length(s) / 2 and s.cg_ending != AT_BOUNDARY
-    if short or not s.may_be_noise:
+    # Along a curved valley, each step of pure noise raises the gradient across it far above its own
+    # noise. A model's step undoes that part, so its slope can still be all noise.
+    is_unseen = s.has_model and s.cg_ending == SOLVED and abs(s.slope) <= rounding_of_cost(s)
+    if short or not (s.may_be_noise or is_unseen):
         s.within_noise = s.may_be_noise
         try_step(s, 1.0, STOPPING_TRIAL)
     else:

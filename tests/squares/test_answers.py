@@ -251,6 +251,12 @@ def test_cauchys_loss_withstands_false_loop_closures():
     assert distance(plain.x[1], clean.x[1]) > 0.3
 
 
+def test_differences_succeed_in_a_flat_valley_however_they_round(data):
+    problem = nist.read(data / "nist" / "Bennett5.dat")
+    fits = [mc.least_squares(problem.residuals, problem.starts[0] * (1 + k / 1e9)) for k in range(40)]
+    assert all(r.success and problem.digits(r.x) >= 4 for r in fits)
+
+
 @pytest.mark.parametrize("name", ["Bennett5", "BoxBOD", "Lanczos3", "MGH17", "Misra1a", "Nelson"])
 def test_nist_regressions_from_the_far_start(data, name):
     problem = nist.read(data / "nist" / f"{name}.dat")

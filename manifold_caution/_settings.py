@@ -142,3 +142,10 @@ class _Clock:
 
 
 clock = _Clock()
+
+
+@contextmanager
+def step_settings() -> Iterator[None]:
+    """`geometry_settings` for an optimizer, whose tensors must outlast any inference mode."""
+    with torch.inference_mode(False), torch.no_grad(), full_precision():
+        yield

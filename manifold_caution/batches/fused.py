@@ -54,7 +54,8 @@ class Fused(Batch):
             if weight.under_a_metric:
                 self._hyperbolic[weight.manifold.geometry.base].append(index)
         # Triton's kernel reads and writes half precision itself, unless another optimizer steps.
-        is_native = self.is_triton and rule != plan.STEPPED
+        is_narrow = all(p.grad is not None and p.grad.dtype is param.dtype for p in self.params)
+        is_native = self.is_triton and rule != plan.STEPPED and is_narrow
         self._dtype = param.dtype if is_native else working_dtype(param.dtype)
         compares = plan.TANGENT if mask.compares_tangents else plan.AMBIENT
         recipe = Recipe(rule, compares if mask.votes else plan.UNMASKED, self._dtype, param.device)
@@ -62,7 +63,8 @@ class Fused(Batch):
         self._forms = [(self._dtype, *form[1:]) for form in forms(models)]
         likely = Addresses(*[_addresses(models)] * len(Addresses._fields))
         self.kernel = backend(name).Kernel(list(targets.values()), recipe, likely)
-        self._state_addresses: dict[str, list[int]] = {}
+        self._checked: Any = None
+        """The addresses and the identities of the state's tensors, when they were last checked."""
 
     def stored(self, tensors: Tensors) -> Tensors:
         return list(map(self._layout.stored, tensors)) if is_sharded(self.params[0]) else tensors
@@ -129,13 +131,14 @@ class Fused(Batch):
     def _find_state(self, names: list[str], states: list[State]) -> dict[str, list[int]]:
         """Return the addresses of the state's tensors, which are checked whenever they change."""
 
-        def read() -> dict[str, list[int]]:
+        def read() -> tuple[dict[str, list[int]], list]:
             found = {name: [state[name] for state in states] for name in names}
-            return {name: _addresses(self.stored(tensors)) for name, tensors in found.items()}
+            addresses = {name: _addresses(self.stored(tensors)) for name, tensors in found.items()}
+            return addresses, [[*map(id, tensors)] for tensors in found.values()]
 
         try:
-            if (addresses := read()) == self._state_addresses:
-                return addresses
+            if read() == self._checked:
+                return self._checked[0]
         except (KeyError, TypeError):  # a first step, or a count that was saved as an integer
             pass
         if is_capturing(self.params[0].device):
@@ -143,8 +146,8 @@ class Fused(Batch):
         for weight, state in zip(self.weights, states, strict=True):
             for name in names:
                 state[name] = self._conformed(name, state.get(name), weight)
-        self._state_addresses = read()
-        return self._state_addresses
+        self._checked = read()
+        return self._checked[0]
 
     def _conformed(self, name: str, tensor: Any, weight: Weight) -> Tensor:
         """Return an entry of a state as the kernel needs it. None stands for its first value."""

@@ -91,6 +91,12 @@ def make_batches(
 
     `trial(weight, target)` must raise an error unless Triton's kernel is right for such a weight.
     """
+    # Tied weights that were assigned apart are two parameters on one memory. They must take turns.
+    addresses = {w: _address(w) for w in masks}
+    firsts = {address: weight for weight, address in reversed(addresses.items())}
+    if later := {w: mask for w, mask in masks.items() if firsts[addresses[w]] is not w}:
+        turns = {w: mask for w, mask in masks.items() if w not in later}, later
+        return [batch for turn in turns for batch in make_batches(group, turn, method, trial)]
     found: dict[tuple, dict[Weight, plan.Target]] = defaultdict(dict)
     batches: list[Batch] = []
     name, device = None, None
@@ -118,6 +124,12 @@ def make_batches(
     taken = {weight for batch in batches for weight in batch.weights}
     left = {weight: mask for weight, mask in masks.items() if weight not in taken}
     return [*batches, *make_stacks(group, left, method)]
+
+
+def _address(weight: Weight) -> Hashable:
+    param = weight.param
+    has_one = param.layout is torch.strided and not (is_sharded(param) or param.is_meta)
+    return (param.device, param.data_ptr()) if has_one and param.data_ptr() else weight
 
 
 def _target(weight: Weight, mask: Mask, method: Method) -> plan.Target | None:

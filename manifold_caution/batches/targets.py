@@ -9,7 +9,7 @@ from .._private import local_shard
 from ..kernels import plan
 from ..kernels.plan import Target
 from ..weights import masters
-from ..weights.layouts import is_sharded, is_split_by_rows
+from ..weights.layouts import is_dense, is_sharded, is_split_by_rows
 from ..weights.padding import padding_is_mixed
 from ..weights.views import View, as_matrix
 from ..weights.weight import Weight
@@ -21,7 +21,7 @@ def target_of(weight: Weight, tests_invariance: bool, keep_norm: bool) -> Target
     """Describe a weight to the kernels, or return None if it is beyond them."""
     param, form, ndim = weight.param, weight.kernel_form, weight.manifold.ndim
     stored = local_shard(param) if is_sharded(param) else param
-    if form is None or not _holds_its_values(stored) or not _is_dense(stored):
+    if form is None or not _holds_its_values(stored) or not is_dense(stored):
         return None
     if tests_invariance:
         held = plan.KEEP if keep_norm else plan.DRIFT
@@ -89,7 +89,3 @@ def _holds_its_values(tensor: Tensor) -> bool:
         return False
     is_strided = tensor.layout is torch.strided and not tensor.is_neg()
     return is_strided and bool(tensor.data_ptr() or not tensor.numel())
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() or tensor.permute(tensor.dim_order()).is_contiguous()

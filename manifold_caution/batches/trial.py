@@ -11,6 +11,7 @@ from ..kernels import plan
 from ..manifolds import Sphere
 from ..manifolds.linalg import seeded_normal
 from ..weights.weight import Weight
+from .fused import TRITON, backend
 
 LR, TOLERANCE = 0.05, 1e-4
 """A wrong kernel moves an entry by about the rate, and a right one is off by about 1e-7."""
@@ -26,11 +27,14 @@ def try_kernel(
     `build(param, fused)` must return an optimizer at the rate `LR`.
     """
     param, by_columns = weight.param, target.stride > 1
-    key = kind, param.device, param.dtype, target.geometry, target.norm_rule, by_columns
+    triton = backend(TRITON)
+    is_split = target.geometry != plan.FLAT and triton.is_split(target)
+    key = kind, param.device, param.dtype, target.geometry, target.norm_rule, by_columns, is_split
     if key in _tried:
         return
     _tried.add(key)  # now, since the trial's own optimizer asks too
-    shape = (8, *[1] * (weight.manifold.ndim - 1), 16)
+    longest = triton.LONGEST_COLUMN if by_columns else triton.LONGEST_ROW
+    shape = (8 if by_columns else 2, *[1] * (weight.manifold.ndim - 1), longest * is_split + 16)
     # Drawn on the host, so that no device meets a coordinate at the very edge of the mask.
     x, *grads = seeded_normal(torch.empty(3, *shape, dtype=torch.float32, device="cpu"), seed=0)
     ends = []

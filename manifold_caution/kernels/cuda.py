@@ -30,17 +30,21 @@ ALIGNMENT = 16
 """The bytes in one vector load."""
 
 _ROW, _BLOCK = tiles.ROW.value, 128
-_MEASURE, _PROPOSE, _VOTE, _APPLY = range(4)
+_STAGES = tiles.MEASURE, tiles.PROPOSE, tiles.VOTE, tiles.APPLY
+_MEASURE, _PROPOSE, _VOTE, _APPLY = (stage.value for stage in _STAGES)
 _OPTIONS = {"enable_fp_fusion": True}  # Triton warns unless it is told, since its default changes
 _DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
 def takes(target: Target) -> bool:
     """Whether the kernel can step this. A hyperbolic point must fit in one tile."""
-    return target.geometry not in (plan.BALL, plan.LORENTZ) or not _is_split(target)
+    is_by_columns = target.spans_shards or target.length * target.stride == target.whole_size
+    fits = target.geometry not in (plan.BALL, plan.LORENTZ) or not is_split(target)
+    return fits and (target.stride == 1 or is_by_columns)
 
 
-def _is_split(target: Target) -> bool:
+def is_split(target: Target) -> bool:
+    """Whether a tile holds only a piece of each point."""
     longest = LONGEST_ROW if target.stride == 1 else LONGEST_COLUMN
     return target.geometry == plan.FLAT or target.spans_shards or target.length > longest
 
@@ -65,7 +69,7 @@ class Tiling(NamedTuple):
 
 def _tiling(target: Target, vector: int) -> tuple[Tiling, int]:
     """Return how a target is cut into tiles, and the width of each point or piece in them."""
-    split, width = _is_split(target), triton.next_power_of_2(max(target.length, 1))
+    split, width = is_split(target), triton.next_power_of_2(max(target.length, 1))
     if target.stride == 1:
         width = TILE if split else width
         axis, tile, run = 1, max(TILE, width), target.length
@@ -135,7 +139,7 @@ class Kernel:
         shards must add up.
         """
         points, index = self._rows[:, tiles.POINTS.value], np.arange(len(targets))
-        pooled = np.array([t.geometry != plan.FLAT and _is_split(t) for t in targets])
+        pooled = np.array([t.geometry != plan.FLAT and is_split(t) for t in targets])
         shared = np.array([t.spans_shards for t in targets])
         own = np.where(pooled, points * pieces, programs)
         sizes = np.stack([own, points * (pooled & ~shared), points * shared, np.ones_like(own)])
@@ -190,6 +194,10 @@ class Kernel:
             self._captured, self._spare = [*self._captured, (self._spare, self._table)], None
         else:
             self._table = self._upload(self._rows)
+        self._choose_variants(addresses)
+
+    def _choose_variants(self, addresses: Addresses) -> None:
+        """Give each stage its launches, with the constants that these addresses allow."""
         aligned, grad_aligned = self._are_aligned(addresses)
         rule, mask, dtype, _ = self._recipe
         self._work: dict[int, list[tuple[Launch, dict[str, Any]]]] = {}

@@ -138,10 +138,9 @@ def _locate(
         breadth = breadth // VECTOR * VECTOR
         offsets = point * breadth + entry
     else:
-        stride = tl.load(row + STRIDE).to(tl.int32) // VECTOR * VECTOR
-        origin, height = piece * BLOCK * stride, height // VECTOR * VECTOR
-        index = first_point.to(tl.int32) + point
-        offsets = (index // stride * length + entry) * stride + index % stride
+        stride = tl.load(row + STRIDE) // VECTOR * VECTOR
+        origin, height = piece * BLOCK * stride + first_point, height // VECTOR * VECTOR
+        offsets = entry * stride + point
     is_point = point < height
     own = records + ROW * (tl.load(row + OWN_RECORDS) + tile)
     if SPLIT:

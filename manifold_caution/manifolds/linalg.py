@@ -132,9 +132,9 @@ def svd(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def _is_orthonormal(q: Tensor) -> bool:
     """Test a tall matrix on one vector, which costs next to nothing beside its factorization."""
-    z = seeded_normal(q.new_empty(q.shape[-1], 1), seed=0)
     if q.is_meta or torch.func.debug_unwrap(q, recurse=False) is not q:
         return True
+    z = seeded_normal(q.new_empty(q.shape[-1], 1), seed=0)
     return not (length(q.mH @ (q @ z) - z, 2) > 64 * torch.finfo(q.dtype).eps * z.norm()).any()
 
 
@@ -275,6 +275,11 @@ def seeded_normal(like: Tensor, seed: int) -> Tensor:
     # Far from the seeds that people pick, or the noise would be their own starting point.
     generator = torch.Generator(like.device).manual_seed(0x5DEECE66 + seed)
     return torch.randn(like.shape, dtype=like.dtype, device=like.device, generator=generator)
+
+
+def portable_normal(like: Tensor, seed: int) -> Tensor:
+    """Do as `seeded_normal`, with the same numbers on every device."""
+    return seeded_normal(torch.empty_like(like, device="cpu"), seed).to(like.device)
 
 
 class Lanczos:

@@ -12,8 +12,8 @@ from .linalg import (
     from_real_view,
     largest,
     nonzero,
+    portable_normal,
     real_view,
-    seeded_normal,
     unit,
 )
 from .space import TangentSpace
@@ -94,7 +94,7 @@ class UnframedSpace(MetricSpace):
     @cached_property
     def _scale(self) -> Tensor:
         """The length in the metric of a typical tangent vector of Euclidean length 1."""
-        noise = seeded_normal(self.x.new_empty(self.x.shape[self.x.ndim - self.ndim :]), seed=0)
+        noise = portable_normal(self.x.new_empty(self.x.shape[self.x.ndim - self.ndim :]), seed=0)
         typical = unit(self.project(noise.expand_as(self.x).clone()), self.ndim)
         square = self._inner(typical, typical)
         return torch.where(square > 0, square.sqrt(), 1)

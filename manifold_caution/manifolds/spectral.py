@@ -9,7 +9,7 @@ from torch import Tensor
 from .base import PointMap, options_repr, parse_radius
 from .closed_set import ClosedSet
 from .householder import HouseholderFrame, pole_reflector, reflect
-from .linalg import Lanczos, dot, eigh, is_wide, seeded_normal, spectral_norm, tall, unit, widened
+from .linalg import Lanczos, dot, eigh, is_wide, portable_normal, spectral_norm, tall, unit, widened
 from .matrix_functions import singular_function
 from .space import Memory, TangentSpace
 from .spectral_ball import uniform_contractions
@@ -258,7 +258,7 @@ def _top_eigenvector(a: Tensor, start: Tensor | None) -> Tensor:
     if side <= DENSE_SIDE:
         return eigh(a.mT @ a)[1][..., -1].contiguous()
     # The last vector alone could miss a singular value that has overtaken its own.
-    noise = unit(seeded_normal(a[..., 0, :], seed=0), 1)
+    noise = unit(portable_normal(a[..., 0, :], seed=0), 1)
     lanczos = Lanczos(lambda v: _gram_times(a, v), noise if start is None else start + noise / 2)
     lanczos.extend(16 if start is not None else 56)
     while True:

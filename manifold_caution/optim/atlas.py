@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import plots
 from .._private import foreach, not_compiled
-from .._settings import geometry_settings
+from .._settings import step_settings
 from ..atlas import cascade, probe, safeguards
 from ..atlas.settings import check_settings
 from ..batches import Method, Stack
@@ -184,7 +184,7 @@ class Atlas(ManifoldOptimizer):
     def step(self, closure: Closure | None = None) -> Any:
         """Take one step, and return the loss before it."""
         options = self.param_groups[0]
-        with geometry_settings():
+        with step_settings():
             stacks = self._stacks("trained", lambda param: param.requires_grad)
             weights = [weight for stack in stacks for weight in stack.weights]
             movable = list(dict.fromkeys([*weights, *self._curvatures.followers]))
@@ -246,7 +246,7 @@ class Atlas(ManifoldOptimizer):
             loss = loss_again() if options["safe_step"] else loss
         radius = probe.trust_radius(trace, options["probe_every"], options["min_radius"])
         share = cascade.cosine(count, options["total_steps"]) * options["backoff"]
-        with geometry_settings():
+        with step_settings():
             trained = {param for stack in stacks for param in stack.params}
             if not (stacks := self._stacks("step", lambda p: p.grad is not None and p in trained)):
                 return loss
@@ -323,7 +323,7 @@ class Atlas(ManifoldOptimizer):
 
     def _look_ahead(self, stacks: list[Stack], trial: Trial) -> None:
         """Move back towards the slow weights, and make the result the new ones."""
-        with geometry_settings():
+        with step_settings():
             for step in map(trial.step_of, stacks):
                 slow = step.stack.see([state["slow"] for state in step.states])
                 if step.stack.weights[0].manifold_parameters:
@@ -336,7 +336,7 @@ class Atlas(ManifoldOptimizer):
 
     def _ascend(self, stacks: list[Stack], trial: Trial) -> None:
         """Move the weights to where CheapSAM takes its gradient."""
-        with geometry_settings():
+        with step_settings():
             # A curvature stays, or its points would be off their manifold.
             steps = [trial.step_of(s) for s in stacks if s.weights[0].param not in self._curvatures]
             for step in steps:
@@ -354,7 +354,7 @@ class Atlas(ManifoldOptimizer):
         """Return a step for each of the stacks' weights, from a copy of its present value."""
         found = {w.param: (s.group, s.mask, [w]) for s in stacks for w in s.weights}
         steps = []
-        with geometry_settings():
+        with step_settings():
             for param in (p for group in self.param_groups for p in group["params"] if p in found):
                 weight, state = self._weights[param], trial.states[param]
                 stack = Stack(*found[param], weight.layout(None))
@@ -366,7 +366,7 @@ class Atlas(ManifoldOptimizer):
     ) -> tuple[Any, Tensor]:
         """Run the closure, and return its loss and the signed estimate of the Hessian's trace."""
         weights = [step.stack.weights[0] for step in steps]
-        with geometry_settings():
+        with step_settings():
             points = [CautiousStep(step.space, step.stack.mask) for step in steps]
             hutchinson = probe.Probe(points, self.param_groups[0]["seed"], count)
             pairs = zip(steps, hutchinson.vectors, strict=True)
@@ -383,7 +383,7 @@ class Atlas(ManifoldOptimizer):
                     f"{weight.name} has a gradient that Atlas's probe cannot see. Zero the "
                     "gradients inside the closure, and checkpoint with use_reentrant=False."
                 )
-        with geometry_settings():
+        with step_settings():
             found = zip(
                 steps, recorder.gradients, recorder.products, hutchinson.vectors, strict=True
             )

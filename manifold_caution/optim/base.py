@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from .._private import not_compiled
-from .._settings import geometry_settings, is_capturing
+from .._settings import is_capturing, step_settings
 from ..batches import Batch, Fused, Method, Stack, make_batches
 from ..batches.targets import forms
 from ..batches.trial import try_kernel
@@ -30,8 +30,8 @@ Selection = Callable[[list[Tensor]], list[Any]]
 """Returns None for each parameter that stays, and for any other what its batch depends on."""
 
 
-def with_gradients(params: list[Tensor]) -> list[bool | None]:
-    return [None if (grad := param.grad) is None else grad.is_sparse for param in params]
+def with_gradients(params: list[Tensor]) -> list[Any]:
+    return [None if (g := param.grad) is None else g.is_sparse or g.dtype for param in params]
 
 
 class ManifoldOptimizer(checkpoints.Checkpointed):
@@ -89,7 +89,7 @@ class ManifoldOptimizer(checkpoints.Checkpointed):
         return loss
 
     def take_step(self) -> None:
-        with geometry_settings():
+        with step_settings():
             batches = self._plan()
             self._curvatures.begin()
             self._curvatures.complete_gradients()
@@ -208,7 +208,7 @@ class ManifoldOptimizer(checkpoints.Checkpointed):
         group = self.param_groups[index]
         self._find_weights(index)
         weights = [self._weights[param] for param in group["params"]]
-        with geometry_settings():
+        with step_settings():
             for weight in weights:
                 weight.check()
                 _try_users_functions(weight, self._mask(group, weight))

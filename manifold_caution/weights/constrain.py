@@ -82,7 +82,7 @@ def constrain(
         padding = getattr(place.owner, "padding_idx", None) if place.leaf == "weight" else None
         targets.append(Target(place.path, place.param, chosen, seen, padding))
     _check_ties(found, targets)
-    _move_onto(targets)
+    _move_onto(targets, is_start=True)
     records = {}
     for (path, owner, leaf), (_, param, chosen, seen, _) in zip(found, targets, strict=True):
         record = Constraint.put(owner, leaf, path=path, tensor=param, manifold=chosen, view=seen)
@@ -148,16 +148,16 @@ def check_agreement(
         )
 
 
-def _move_onto(targets: list[Target]) -> None:
+def _move_onto(targets: list[Target], is_start: bool) -> None:
     """Move all the parameters to their nearest points, or none of them."""
     with geometry_settings():
-        moved = [(target.param, _nearest(target)) for target in targets]
+        moved = [(target.param, _nearest(target, is_start)) for target in targets]
         for param, value in moved:
             if value is not None:
                 param.copy_(value)
 
 
-def _nearest(target: Target) -> Tensor | None:
+def _nearest(target: Target, is_start: bool) -> Tensor | None:
     """Return the parameter's nearest point, or None if it is there already."""
     name, param, given, view, row = target
     manifold, layout = as_cautious(given), whole_layout(param, view)
@@ -177,7 +177,7 @@ def _nearest(target: Target) -> Tensor | None:
     cure = "It has no nearest point there: initialise it to other values."
     if manifold.ndim >= 2:  # a zero among a sphere's rows is padding, but a zero matrix is not
         manifold.geometry.check_start(x, name)
-    nearest = manifold.placed(x)
+    nearest = manifold.placed(x) if is_start else manifold.projx(x)
     if padding is not None and nearest[padding].abs().max() < 1e-4 and not x[padding].any():
         nearest[padding] = 0  # rounding noise, which Adam would blow up
     manifold.check(nearest, name, cure)
@@ -191,7 +191,13 @@ def project(module: Module) -> Module:
     Call it after averaging weights, as EMA and SWA do, or after loading some that were trained
     without the constraint. The module is changed in place and returned.
     """
-    _move_onto(list(_constrained(module)))
+    _move_onto(list(_constrained(module)), is_start=False)
+    # A constrained module may have been given another module's weight.
+    by_tensor = registry.by_tensor()
+    for _, owner, leaf in places(module):
+        if leaf not in vars(owner).get(ATTRIBUTE, {}):
+            for record in by_tensor.get(id(param := own_parameters(owner)[leaf]), [])[:1]:
+                record.extend_to(owner, leaf, param)
     return module
 
 

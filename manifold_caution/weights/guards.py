@@ -1,6 +1,6 @@
 """Two hooks that keep a constraint from being lost in silence. They exist only while one does."""
 
-import bisect
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,8 +12,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from .._private import flattened_modules, is_flattened, not_compiled
-from .layouts import is_sharded
+from .._private import flattened_modules, is_flattened, not_compiled, own_parameters
+from .layouts import is_dense, is_sharded
 from .records import ATTRIBUTE, Constraint, anchored, registry
 
 _FLAT_COPY = (
@@ -27,7 +27,10 @@ def _record_tie(module: nn.Module, name: str, param: Tensor | None) -> None:
     own = vars(module).get(ATTRIBUTE, {}).get(name)
     if param is None:
         return
-    if (record := anchored(param)) is None:
+    record = anchored(param)
+    if record is None and own is None and own_parameters(module).get(name) is not None:
+        record = registry.by_tensor().get(id(param), [None])[0]  # `to_empty` drops the anchors
+    if record is None:
         if own is not None:
             own.anchor_to(param)
     elif own is None or (own is not record and not own.is_named):
@@ -61,9 +64,10 @@ def refuse_hidden_weights(
     params: Iterable[Tensor], constrained: dict[int, list[Constraint]]
 ) -> None:
     """Raise an error if stepping one of `params` would move a constrained weight that it hides."""
-    records = (found[0] for found in constrained.values())
-    spans = [(*span, record) for record in records if (span := _memory_of(record.tensor))]
-    spans.sort(key=lambda span: span[0])
+    spans = defaultdict(list)
+    for first, *_ in constrained.values():
+        if span := _memory_of(first.tensor):
+            spans[span[0]].append((span[1], first))
     for param in params if constrained or registry.records else ():
         hidden = [
             vars(module).get(ATTRIBUTE, {}).get(name) for module, name in flattened_modules(param)
@@ -71,8 +75,10 @@ def refuse_hidden_weights(
         if id(param) in constrained:
             hidden += constrained[id(param)] * is_flattened(param)
         elif (span := _memory_of(param)) and param.requires_grad:
-            before = bisect.bisect_left(spans, span[1], key=lambda other: other[0])
-            hidden += [spans[before - 1][2]] if before and spans[before - 1][1] > span[0] else []
+            own = span[1]
+            hidden += [
+                r for s, r in spans.get(span[0], ()) if s.start < own.stop and own.start < s.stop
+            ]
         for record in filter(None, hidden):
             raise RuntimeError(
                 f"{record} is constrained to {record.manifold!r}, but the optimizer would step it "
@@ -87,12 +93,14 @@ def swapped_error(name: str, manifold: Any) -> RuntimeError:
     )
 
 
-def _memory_of(tensor: Tensor | None) -> tuple[int, int] | None:
-    """Return the first and the last address of a contiguous tensor."""
+def _memory_of(tensor: Tensor | None) -> tuple[Any, range] | None:
+    """Return which storage a dense tensor is in, and the bytes that it fills there."""
     if tensor is None or is_lazy(tensor) or is_sharded(tensor) or tensor.layout != torch.strided:
         return None
-    start = tensor.data_ptr() if tensor.is_contiguous() and not tensor.is_meta else 0
-    return (start, start + tensor.nbytes) if start and tensor.numel() else None
+    if tensor.is_meta or not (tensor.numel() and tensor.data_ptr() and is_dense(tensor)):
+        return None
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    return (tensor.device, tensor.data_ptr() - start), range(start, start + tensor.nbytes)
 
 
 registry.guards += [

@@ -20,6 +20,11 @@ def is_sharded(tensor: Tensor) -> bool:
     return type(tensor) is not torch.nn.Parameter and hasattr(tensor, "device_mesh")
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether a tensor fills a block of memory, in any order of its axes."""
+    return tensor.is_contiguous() or tensor.permute(tensor.dim_order()).is_contiguous()
+
+
 class Shards(NamedTuple):
     """The groups of processes among which a parameter is split, and the device that they use."""
 

@@ -34,10 +34,15 @@ def runs(monkeypatch):
     sizes, plain = [], cuda.Kernel.run
 
     def counting(kernel, *args):
-        size = int(kernel._rows[:, 6:8].prod(1).sum())
-        sizes.extend([size] * (size != 128))
+        sizes.append(int(kernel._rows[:, 6:8].prod(1).sum()))
         return plain(kernel, *args)
 
+    def uncounted(*args):
+        before = len(sizes)
+        trial.try_kernel(*args)
+        del sizes[before:]
+
+    monkeypatch.setattr("manifold_caution.optim.base.try_kernel", uncounted)
     monkeypatch.setattr(cuda.Kernel, "run", counting)
     return sizes
 
@@ -65,14 +70,12 @@ def test_every_rule_geometry_and_mask(kind, geometry, mask, runs):
         ((70, 40), False),
         ((3, 2500), False),
         ((2, 8200), False),
-        ((2, 36, 12), True),
+        ((36, 12), True),
         ((20, 300), True),
     ],
     ids=["several tiles", "a wide tile", "split rows", "columns", "split columns"],
 )
 def test_every_tiling(kind, geometry, shape, by_columns, runs):
-    if len(shape) == 3 and kind in ("AdamP", "SGDP"):
-        shape = shape[1:]  # their rows would be scattered
     assert_same_step(runs, kind, geometry, "tangent", shape, by_columns=by_columns)
 
 
@@ -180,6 +183,22 @@ def test_a_nan_gradient_shows_in_the_weight(kind, dtype, runs):
     KINDS[kind](params, fused="triton").step()
     assert runs == [30]
     assert all(p[1, 2].isnan() for p in params)
+
+
+def test_a_gradient_that_is_wider_than_its_weight_keeps_its_range(runs):
+    p = nn.Parameter(torch.ones(2, dtype=torch.float16, device=DEVICE))
+    p.grad_dtype, optimizer = F32, mc.AdamW([p], lr=0.25, eps=0, weight_decay=0, fused="triton")
+    p.grad = torch.tensor([1e5, 1e-8], device=DEVICE)
+    with torch.inference_mode():
+        optimizer.step()
+    assert (p.tolist(), runs) == ([0.75, 0.75], [2])
+
+
+def test_two_parameters_on_one_memory_take_turns(runs):
+    params = [nn.Parameter(x) for x in [torch.zeros(3, device=DEVICE)] * 2]
+    params[0].grad, params[1].grad = torch.ones(2, 3, device=DEVICE)
+    mc.SGDP(params, lr=1, fused="triton").step()
+    assert (params[0].tolist(), runs) == ([-2] * 3, [3, 3])
 
 
 def test_a_kept_norm_does_not_drift(runs):

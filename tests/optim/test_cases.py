@@ -172,3 +172,38 @@ def test_a_model_that_is_cast_between_two_steps_trains_on(name):
     optimizer = OPTIMIZERS[name](model.parameters())
     first = train(model, optimizer, [0] * 25)[0]
     assert train(model.double(), optimizer, [0] * 5)[-1] < first / 2
+
+
+def test_project_moves_only_the_rows_that_are_outside_the_ball():
+    table = nn.Embedding.from_pretrained(torch.tensor([[0.0, 0.9], [0.5, 0.5]]))
+    mc.constrain(table, "weight", geoopt.PoincareBall()).weight[0] *= 3
+    assert_close(mc.project(table).weight, torch.tensor([[0, 0.996], [0.5, 0.5]]))
+
+
+def test_a_large_svd_under_vmap():
+    x = torch.randn(2, 40, 40, dtype=torch.float64)
+    assert_close(torch.vmap(mc.Stiefel().projx)(x), mc.Stiefel().projx(x))
+
+
+@pytest.mark.parametrize("fused", [None, False])
+def test_two_parameters_on_one_memory_each_take_their_step(fused):
+    params = [nn.Parameter(x) for x in [torch.zeros(3)] * 2]
+    params[0].grad, params[1].grad = torch.tensor([[1.0] * 3, [2] * 3])
+    mc.SGDP(params, lr=1, fused=fused).step()
+    assert params[0].tolist() == [-3] * 3
+
+
+@pytest.mark.parametrize("name", ["AdamW", "Cautious"])
+def test_a_step_in_inference_mode_and_a_state_in_another_order(name):
+    def run(is_odd):
+        model = network()
+        optimizer = OPTIMIZERS[name](model.parameters())
+        model(torch.ones(6)).backward()
+        with torch.inference_mode(is_odd):
+            optimizer.step()
+        state = optimizer.state[model[5].weight]
+        state["exp_avg"] = state["exp_avg"].T.contiguous().T if is_odd else state["exp_avg"]
+        train(model, optimizer, [0])
+        return model.state_dict()
+
+    assert_close(run(is_odd=True), run(is_odd=False))

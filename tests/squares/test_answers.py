@@ -253,7 +253,9 @@ def test_cauchys_loss_withstands_false_loop_closures():
 
 def test_differences_succeed_in_a_flat_valley_however_they_round(data):
     problem = nist.read(data / "nist" / "Bennett5.dat")
-    fits = [mc.least_squares(problem.residuals, problem.starts[0] * (1 + k / 1e9)) for k in range(40)]
+    fits = [
+        mc.least_squares(problem.residuals, problem.starts[0] * (1 + k / 1e9)) for k in range(40)
+    ]
     assert all(r.success and problem.digits(r.x) >= 4 for r in fits)
 
 

@@ -186,3 +186,22 @@ def test_geoopts_optimizer_still_takes_a_manifold_parameter_that_was_adopted():
     model = mc.constrain(nn.ParameterDict({"point": point}))
     descend(geoopt.optim.RiemannianSGD(model.parameters(), 0.1), point.sum, 1)
     assert (point[1] < 0, point.norm().item()) == (True, pytest.approx(1))
+
+
+@pytest.mark.parametrize("way", ["after to_empty", "to the other's weight"])
+def test_a_late_tie_is_recorded_on_both(way):
+    model = tied("layer", when=None)
+    if way == "after to_empty":
+        model.to("meta").to_empty(device="cpu")
+        model[1].weight = model[0].weight
+        nn.init.normal_(model[0].weight)
+    else:
+        model[0].weight = model[1].weight
+        mc.project(model)
+    assert list(mc.constraints(copy.deepcopy(model[1]))) == ["weight"]
+
+
+def test_an_alias_of_a_weight_in_another_memory_order_is_refused():
+    conv = nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
+    with pytest.raises(RuntimeError, match="another tensor"):
+        mc.AdamW([nn.Parameter(mc.constrain(conv, "weight", mc.Sphere()).weight.detach())])

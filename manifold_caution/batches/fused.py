@@ -62,7 +62,8 @@ class Fused(Batch):
         models = self.stored(self.params)
         self._forms = [(self._dtype, *form[1:]) for form in forms(models)]
         likely = Addresses(*[_addresses(models)] * len(Addresses._fields))
-        self.kernel = backend(name).Kernel(list(targets.values()), recipe, likely)
+        self._targets, self._recipe = list(targets.values()), recipe
+        self.kernel = backend(name).Kernel(self._targets, recipe, likely)
         self._checked: Any = None
         """The addresses and the identities of the state's tensors, when they were last checked."""
 
@@ -98,6 +99,16 @@ class Fused(Batch):
         return self._run(
             Addresses(x, _addresses(grads), stepped, x, x, x), Averages(), rates, values
         )
+
+    def mask_rows(self, before: Tensor, rows: Tensor, grad: Tensor, rates: Rates) -> Summing[Any]:
+        """Do as `mask_step`, for copies of some rows of the one weight, on a CPU."""
+        (target,), size = self._targets, rows.numel()
+        length = size if target.geometry == plan.FLAT else target.length
+        x, g, stepped = (_addresses([tensor]) for tensor in (before, grad, rows))
+        addresses = Addresses(x, g, stepped, x, x, x)
+        target = target._replace(points=size // length, length=length)
+        self.kernel = backend(NUMBA).Kernel([target], self._recipe, addresses)
+        return self._run(addresses, Averages(), rates, [rows])
 
     def _run(
         self, addresses: Addresses, averages: Averages, rates: Rates, written: Tensors

@@ -103,11 +103,16 @@ def make_batches(
     try:
         for weight, mask in masks.items() if method.kernel_rule is not None else ():
             name, device = _backend_for(weight, method.fused), weight.param.device
-            if name and (target := _target(weight, mask, method)) and backend(name).takes(target):
+            if (
+                name
+                and (target := _target(weight, mask, method, name))
+                and backend(name).takes(target)
+            ):
                 if name == TRITON:
                     trial(weight, target)
-                found[name, _placement(weight, mask)][weight] = target
-        for (name, _), targets in found.items():
+                alone = method.takes_rows_of(weight) and weight
+                found[name, _placement(weight, mask), alone][weight] = target
+        for (name, *_), targets in found.items():
             device = (weight := next(iter(targets))).param.device
             batches += _fused(group, masks[weight], targets, name, method)
     except Exception as error:
@@ -132,11 +137,12 @@ def _address(weight: Weight) -> Hashable:
     return (param.device, param.data_ptr()) if has_one and param.data_ptr() else weight
 
 
-def _target(weight: Weight, mask: Mask, method: Method) -> plan.Target | None:
+def _target(weight: Weight, mask: Mask, method: Method, name: str) -> plan.Target | None:
     tests = method.tests(weight)
     # Under a metric, another optimizer steps from an origin of its own.
     is_elsewhere = method.kernel_rule == plan.STEPPED and weight.under_a_metric
-    if is_elsewhere or method.takes_rows_of(weight):
+    # Only the CPU's kernel is cheap enough to build for each step's rows.
+    if is_elsewhere or (method.takes_rows_of(weight) and name != NUMBA):
         return None
     is_entrywise = mask.is_entrywise(weight.is_flat and not tests)
     return target_of(weight, tests, method.keep_norm) if is_entrywise else None

@@ -10,7 +10,7 @@ from .._private import foreach
 from ..caution import Mask, Parts
 from ..caution.parts import Tiles
 from ..weights import masters
-from ..weights.layouts import Layout, Shards
+from ..weights.layouts import Layout, Shards, is_sharded
 from ..weights.weight import Group, Weight, flat_space
 
 Tensors = Sequence[Tensor]
@@ -125,9 +125,7 @@ class Packed(Stack):
             zeros = self.stored(tensors)[0].new_zeros(self.parts.width)
             self._paddings = [zeros[: -size % len(zeros)] for size in self.parts.sizes]
         pairs = zip(self.stored(tensors), self._orders, strict=True)
-        runs = (
-            t.reshape(-1) if order is None else t.permute(order).reshape(-1) for t, order in pairs
-        )
+        runs = ((t if order is None else t.permute(order)).flatten() for t, order in pairs)
         pieces = [piece for pair in zip(runs, self._paddings, strict=True) for piece in pair]
         return torch.cat(pieces).view(-1, self.parts.width)
 
@@ -137,4 +135,6 @@ class Packed(Stack):
         return [whole.as_strided(*place[:2], offset + place[2]) for place in self._places]
 
     def stored(self, tensors: Tensors) -> Tensors:
+        if not is_sharded(self.params[0]):
+            return tensors
         return [stored(tensor) for stored, tensor in zip(self._stored, tensors, strict=True)]

@@ -1,7 +1,6 @@
 """How one tensor holds several problems or weights, each with its own sums and its own α."""
 
 import itertools
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -45,7 +44,7 @@ class Tiles(Parts):
     def __init__(self, sizes: list[int], device: torch.device) -> None:
         super().__init__(1)
         # Near the root of the greatest size, a part has as little padding as it has rows.
-        self.sizes, self.width, self._device = sizes, 2 ** (max(sizes).bit_length() // 2), device
+        self.sizes, self.width = sizes, 2 ** (max(sizes).bit_length() // 2)
         heights = [-(-size // self.width) for size in sizes]
         tops = [0, *itertools.accumulate(heights)]
         self.starts = [top * self.width for top in tops[:-1]]
@@ -54,17 +53,17 @@ class Tiles(Parts):
         filled = size[owner] - (torch.arange(tops[-1], device="cpu") - top[owner]) * self.width
         # Each part's rows, and then one past the last.
         rows = torch.where(rank < height[:, None], top[:, None] + rank, tops[-1])
+        self._columns = torch.arange(self.width, device=device)
         middles = top * self.width + (size - 1) // 2
         self._size, self._owner, self._filled, self._rows, self._middles = (
             table.to(device) for table in (size, owner.int(), filled[:, None], rows, middles)
         )
 
-    @cached_property
-    def _columns(self) -> Tensor:
-        return torch.arange(self.width, device=self._device)
+    def _without_padding(self, a: Tensor, fill: float) -> Tensor:
+        return a.where(self._columns < self._filled, fill)
 
     def total(self, a: Tensor) -> Tensor:
-        by_row = a.where(self._columns < self._filled, 0).sum(-1)
+        by_row = self._without_padding(a, 0).sum(-1)
         return torch.nn.functional.pad(by_row, (0, 1))[self._rows].sum(-1)
 
     def size(self, a: Tensor) -> Tensor:
@@ -78,7 +77,7 @@ class Tiles(Parts):
 
     def sorted_median(self, a: Tensor) -> Tensor:
         """Find all the medians by two sorts, which a GPU does sooner than a selection for each."""
-        values, places = a.where(self._columns < self._filled, torch.inf).view(-1).sort()
+        values, places = self._without_padding(a, torch.inf).view(-1).sort()
         by_part = self._owner[places // self.width].argsort(stable=True)
         return values[by_part[self._middles]]
 

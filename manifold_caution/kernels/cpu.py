@@ -6,6 +6,7 @@ only where a stage needs a sum over several segments, as α does.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Generator
 from functools import cache
 from typing import Any, NamedTuple
@@ -418,13 +419,15 @@ class Kernel:
             np.array([t.radius for t in targets]),
         )
         self._shapes = np.array([(t.geometry, t.points, t.length, t.norm_rule) for t in targets])
-        points, lengths = self._shapes[:, 1], self._shapes[:, 2]
-        sizes, segments = points * lengths, points * -(-lengths // SEGMENT)
-        self._classes: list[Any] = [
-            (np.flatnonzero(c), *(int(a[c].max()) for a in (sizes, segments, lengths)))
-            for c in (sizes < SMALLEST_THREADED, sizes >= SMALLEST_THREADED)
-            if c.any()
-        ]
+        found = defaultdict(list)
+        for k, target in enumerate(targets):
+            size, segments = target.points * target.length, -(-target.length // SEGMENT)
+            found[size >= SMALLEST_THREADED].append(
+                (k, size, target.points * segments, target.length)
+            )
+        columns = (zip(*rows, strict=True) for rows in found.values())
+        self._classes = [(np.array(chosen), *map(max, rest)) for chosen, *rest in columns]
+        """The small tensors and the large, each with the greatest sizes among them."""
 
     def run(
         self, addresses: Addresses, averages: Averages, rates: Rates

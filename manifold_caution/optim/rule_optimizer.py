@@ -110,7 +110,7 @@ class RuleOptimizer(ManifoldOptimizer):
             yield batch, batch.step(rule, states, Rates(group["lr"], decay, *test))
             return
         assert isinstance(batch, Stack)
-        method = self._method(group)
+        method = Method(stacks=rule.is_entrywise, tests_invariance=self._tests_invariance)
         kind = InvariantStep if method.tests(batch.weights[0]) else Step
         for stack in _by_count(batch, states, method) if rule.counts_steps else [batch]:
             grads = stack.gradients()

@@ -59,7 +59,7 @@ class Loan:
         self.batch, self.tensors, self._values, grads = self._gather(batch)
         grads = foreach.neg(grads) if self.group.get("maximize") else grads
         self._grads = foreach.add(grads, self._values, alpha=coupled) if coupled else grads
-        self._before = self.batch.copy_of(self._values)
+        self._before = self._keep(self._values)
         self._step: Step | None = None
         self._origin: Tensor | None = None
         self._lr = lr = 1.0 if self.group.get("lr") is None else self.group["lr"]
@@ -77,6 +77,9 @@ class Loan:
             kept = batch.readable(batch.stored(masters.values_of(self.weights, self._own_states())))
             tensors = [w.like_param(x) for w, x in zip(self.weights, kept, strict=True)]
         return batch, tensors, batch.stored(tensors), batch.gradients()
+
+    def _keep(self, values: Tensors) -> Tensors:
+        return self.batch.copy_of(values)
 
     def _begin_step(self) -> Step:
         """Return the torch step of a stack, which is built when it is first needed."""
@@ -183,8 +186,11 @@ class RowsLoan(Loan):
         table = masters.value_at(weight, state, self._rows)
         values = table.index_select(0, self._rows)
         layout = Layout(values, rows_view(values.shape, weight.view.point(weight.manifold.ndim)))
-        rows = Stack(batch.group, batch.mask, self.weights, layout)
-        return rows, [table], [values], [grad.values().to(values.dtype)]
+        self._whole, rows = batch, Stack(batch.group, batch.mask, self.weights, layout)
+        return rows, [table], [values], [grad.values().to(values.dtype).contiguous()]
+
+    def _keep(self, values: Tensors) -> Tensors:
+        return values  # which were copied out of the table
 
     def gradients(self, copied: bool) -> Tensors:
         (rows,) = self._riemannian_gradients() if len(self._rows) else self._grads
@@ -199,7 +205,11 @@ class RowsLoan(Loan):
         if not len(self._rows):
             return None
         self._values = [self._part_of(self.tensors[0])]
-        counts = yield from super().settle()
+        if isinstance(self._whole, Fused) and self._moves:
+            tensors = self._before[0], self._values[0], self._grads[0]
+            counts = yield from self._whole.mask_rows(*tensors, Rates(self._lr, self._decay))
+        else:
+            counts = yield from super().settle()
         if self._moves:
             self._write(self._values)
         return counts

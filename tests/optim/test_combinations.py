@@ -94,6 +94,13 @@ def test_muon_steps_a_convolution_as_a_matrix(constrained):
     assert_close(feed([conv.weight], ours, (4, 18)), feed([linear.weight], plain, (4, 18)))
 
 
+def test_sparse_rows_on_spheres_go_through_the_kernel(kernel_runs):
+    table = mc.constrain(nn.Embedding(100, 4, sparse=True), "weight", mc.Sphere())
+    table(torch.tensor([1, 7])).sum().backward()
+    mc.Cautious(SparseAdam(table.parameters())).step()
+    assert len(kernel_runs) == 1
+
+
 @pytest.mark.parametrize("base", [SparseAdam, SGD])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -23,6 +24,7 @@ from .targets import forms, have_forms, is_like
 NUMBA, TRITON = "cpu", "cuda"
 
 
+@cache
 def backend(name: str) -> ModuleType:
     """Import on first use: Numba and Triton are slow to load."""
     return import_module(f"..kernels.{name}", __package__)
@@ -154,9 +156,12 @@ class Fused(Batch):
             pass
         if is_capturing(self.params[0].device):
             raise RuntimeError("The optimizer's state has changed. Take a step before the capture.")
-        for weight, state in zip(self.weights, states, strict=True):
-            for name in names:
-                state[name] = self._conformed(name, state.get(name), weight)
+        for name in names:
+            tensors: Any = [state.get(name) for state in states]
+            is_whole = self._dtype is working_dtype(self._dtype)
+            if not (is_whole and name != "step" and have_forms(tensors, self._forms)):
+                for weight, state, tensor in zip(self.weights, states, tensors, strict=True):
+                    state[name] = self._conformed(name, tensor, weight)
         self._checked = read()
         return self._checked[0]
 

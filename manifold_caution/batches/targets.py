@@ -1,6 +1,7 @@
 """Which tensors a kernel can read by address, and how their points lie in memory."""
 
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -15,15 +16,26 @@ from ..weights.views import View, as_matrix
 from ..weights.weight import Weight
 
 _HYPERBOLIC = {"ball": plan.BALL, "lorentz": plan.LORENTZ}
+_known: WeakKeyDictionary[Weight, tuple[tuple, Target | None]] = WeakKeyDictionary()
+"""The last answer for each weight. In a mixture of experts, the batches change at every step."""
 
 
 def target_of(weight: Weight, tests_invariance: bool, keep_norm: bool) -> Target | None:
     """Describe a weight to the kernels, or return None if it is beyond them."""
-    param, form, ndim = weight.param, weight.kernel_form, weight.manifold.ndim
-    stored = local_shard(param) if is_sharded(param) else param
-    if form is None or not _holds_its_values(stored) or not is_dense(stored):
+    stored = local_shard(weight.param) if is_sharded(weight.param) else weight.param
+    if not _holds_its_values(stored):
         return None
-    if tests_invariance:
+    key = forms([stored]), tests_invariance, keep_norm
+    if (known := _known.get(weight)) is None or known[0] != key:
+        known = _known[weight] = key, _describe(weight, stored, tests_invariance, keep_norm)
+    return known[1]
+
+
+def _describe(weight: Weight, stored: Tensor, tests: bool, keep_norm: bool) -> Target | None:
+    param, form, ndim = weight.param, weight.kernel_form, weight.manifold.ndim
+    if form is None or not is_dense(stored):
+        return None
+    if tests:
         held = plan.KEEP if keep_norm else plan.DRIFT
         return _laid_out(param, as_matrix(param.shape), 1, Target(plan.INVARIANT, 0, 0, 1, held))
     if weight.is_flat:

@@ -6,7 +6,6 @@ only where a stage needs a sum over several segments, as α does.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Generator
 from functools import cache
 from typing import Any, NamedTuple
@@ -419,14 +418,14 @@ class Kernel:
             np.array([t.radius for t in targets]),
         )
         self._shapes = np.array([(t.geometry, t.points, t.length, t.norm_rule) for t in targets])
-        found = defaultdict(list)
-        for k, target in enumerate(targets):
-            size, segments = target.points * target.length, -(-target.length // SEGMENT)
-            found[size >= SMALLEST_THREADED].append(
-                (k, size, target.points * segments, target.length)
-            )
-        columns = (zip(*rows, strict=True) for rows in found.values())
-        self._classes = [(np.array(chosen), *map(max, rest)) for chosen, *rest in columns]
+        points, lengths = self._shapes[:, 1], self._shapes[:, 2]
+        sizes = np.array([points * lengths, points * -(-lengths // SEGMENT), lengths])
+        is_large = sizes[0] >= SMALLEST_THREADED
+        self._classes: list[Any] = [
+            (chosen, *sizes[:, chosen].max(1).tolist())
+            for chosen in (np.flatnonzero(~is_large), np.flatnonzero(is_large))
+            if len(chosen)
+        ]
         """The small tensors and the large, each with the greatest sizes among them."""
 
     def run(

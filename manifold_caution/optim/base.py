@@ -115,21 +115,23 @@ class ManifoldOptimizer(checkpoints.Checkpointed):
 
     def _plan(self, name: str = "step", select: Selection = with_gradients) -> list[Batch]:
         """Return the batches to step. The weights and the options are checked before any step."""
-        key: list[Any] = [registry.version]
+        members: list[Any] = [registry.version]
+        key: list[Any] = [members]
         device = None
         for group in self.param_groups:
             self._parse_group(group)
             params = group["params"]
             moves = select(params)
             moving = [p for p, move in zip(params, moves, strict=True) if move is not None]
-            key += id(group), group["mask"], self._method(group), [*map(id, params)], moves
-            key += forms(moving)
+            members.append([*map(id, params)])
+            key += id(group), group["mask"], self._method(group), moves, forms(moving)
             device = moving[0].device if moving else device
-        known, batches = self._plans.get(name, (None, []))
-        is_current = key == known and self._curvatures.are_unchanged()
+        known, batches = self._plans.get(name, ([None], []))
+        has_members = members == known[0] and self._curvatures.are_unchanged()
+        is_current = has_members and key == known
         if device and is_capturing(device):
             self._allow_capture(batches if is_current else None)
-        if not is_current:
+        if not has_members:
             self._find_all_weights()
         for weight in self._guarded:
             weight.check()
@@ -140,16 +142,21 @@ class ManifoldOptimizer(checkpoints.Checkpointed):
 
     def _find_all_weights(self) -> None:
         params = [param for group in self.param_groups for param in group["params"]]
-        present = set(params)
-        gone = [weight for param, weight in self._weights.items() if param not in present]
-        for weight in gone if not present <= self._weights.keys() else ():
-            if not weight.is_flat and weight.param.requires_grad:
-                raise swapped_error(weight.name, weight.manifold.geometry)
+        self._refuse_flat_copies(set(params))
         for index in range(len(self.param_groups)):
             self._find_weights(index)
         weights = {param: self._weights[param] for param in params}
         self._guarded = [w for w in weights.values() if w.constraint or not w.is_flat]
         self._curvatures = Curvatures(weights)
+
+    def _refuse_flat_copies(self, params: set[Tensor]) -> None:
+        """Raise an error if a constrained weight has left the groups, and only plain ones came."""
+        come, constrained = params - self._weights.keys(), registry.by_tensor()
+        if come and not any(id(p) in constrained or hasattr(p, "manifold") for p in come):
+            for weight in (w for param, w in self._weights.items() if param not in params):
+                is_live = weight.constraint is None or id(weight.param) in constrained
+                if is_live and not weight.is_flat and weight.param.requires_grad:
+                    raise swapped_error(weight.name, weight.manifold.geometry)
 
     def _make_plan(self, select: Selection) -> list[Batch]:
         batches, last = [], []

@@ -205,3 +205,13 @@ def test_an_alias_of_a_weight_in_another_memory_order_is_refused():
     conv = nn.Conv2d(3, 4, 3).to(memory_format=torch.channels_last)
     with pytest.raises(RuntimeError, match="another tensor"):
         mc.AdamW([nn.Parameter(mc.constrain(conv, "weight", mc.Sphere()).weight.detach())])
+
+
+def test_a_table_may_grow_if_its_optimizer_gets_the_new_one():
+    table = mc.constrain(nn.Embedding(3, 4), "weight", mc.Sphere())
+    optimizer = mc.AdamW(table.parameters(), lr=0.1)
+    for _ in range(2):
+        descend(optimizer, table.weight.sum, 1)
+        table.weight = nn.Parameter(table.weight.detach().repeat(2, 1))
+        optimizer.param_groups[0]["params"] = [table.weight]
+    assert_close(table.weight.norm(dim=1), torch.ones(12))

@@ -19,8 +19,8 @@ _WIDER = {
     torch.complex32: torch.complex64,
 }
 
-SMALL_SIDE = 32
-"""Above this side, cuSOLVER's SVD can leave its factors orthonormal only to three digits."""
+SMALL_SIDE = 25
+"""Above this side, an SVD is tested. LAPACK's can fail, and cuSOLVER's keep only three digits."""
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -115,19 +115,28 @@ def svd(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     try:
         u, s, vh = torch.linalg.svd(finite, full_matrices=False)
     except torch.linalg.LinAlgError:
-        # Divide and conquer can fail on many singular values that are tied to the last digit, as
-        # clipping leaves them. The QR algorithm is slower, and does not.
-        matrices = finite.reshape(-1, *a.shape[-2:]).numpy(force=True)
-        found = zip(
-            *(scipy.linalg.svd(m, False, lapack_driver="gesvd") for m in matrices), strict=True
-        )
-        stacks = (torch.from_numpy(np.stack(factors)).to(a.device) for factors in found)
-        u, s, vh = (stack.reshape(*a.shape[:-2], *stack.shape[1:]) for stack in stacks)
+        u, s, vh = _svd_by_qr(finite)
     if min(a.shape[-2:]) > SMALL_SIDE and not (_is_orthonormal(u) and _is_orthonormal(vh.mH)):
-        u, vh = _polished(u), _polished(vh.mH).mH
-        s = (u.conj() * (finite @ vh.mH)).real.sum(-2).clamp_min(0).cummin(-1).values
+        if all_finite(u) and all_finite(vh):
+            u, vh = _polished(u), _polished(vh.mH).mH
+            s = (u.conj() * (finite @ vh.mH)).real.sum(-2).clamp_min(0).cummin(-1).values
+        else:
+            u, s, vh = _svd_by_qr(finite)
     nans = _nan_unless_finite(a)
     return u + nans.unsqueeze(-1), s + nans, vh
+
+
+def _svd_by_qr(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the thin SVD by the QR algorithm, which is slower than divide and conquer.
+
+    That can fail on many singular values that are tied to the last digit, as clipping leaves them.
+    It then raises an error, or in some builds of MKL returns NaN.
+    """
+    matrices = a.reshape(-1, *a.shape[-2:]).numpy(force=True)
+    found = zip(*(scipy.linalg.svd(m, False, lapack_driver="gesvd") for m in matrices), strict=True)
+    stacks = (torch.from_numpy(np.stack(factors)).to(a.device) for factors in found)
+    u, s, vh = (stack.reshape(*a.shape[:-2], *stack.shape[1:]) for stack in stacks)
+    return u, s, vh
 
 
 def _is_orthonormal(q: Tensor) -> bool:
@@ -135,7 +144,7 @@ def _is_orthonormal(q: Tensor) -> bool:
     if q.is_meta or torch.func.debug_unwrap(q, recurse=False) is not q:
         return True
     z = seeded_normal(q.new_empty(q.shape[-1], 1), seed=0)
-    return not (length(q.mH @ (q @ z) - z, 2) > 64 * torch.finfo(q.dtype).eps * z.norm()).any()
+    return bool((length(q.mH @ (q @ z) - z, 2) <= 64 * torch.finfo(q.dtype).eps * z.norm()).all())
 
 
 def _polished(q: Tensor) -> Tensor:

@@ -207,3 +207,17 @@ def test_a_step_in_inference_mode_and_a_state_in_another_order(name):
         return model.state_dict()
 
     assert_close(run(is_odd=True), run(is_odd=False))
+
+
+@pytest.mark.parametrize("in_silence", [False, True])
+def test_an_svd_that_lapack_fails_is_found_another_way(in_silence, monkeypatch):
+    x = torch.randn(2, 40, 30) / 6
+    u, s, vh = torch.linalg.svd(x, full_matrices=False)
+
+    def failing(a, **options):
+        if not in_silence:
+            raise torch.linalg.LinAlgError("failed to converge")
+        return u.index_fill(-1, torch.tensor(3), torch.nan), s, vh
+
+    monkeypatch.setattr(torch.linalg, "svd", failing)
+    assert_close(mc.SpectralSphere().projx(x), u * s.clamp_max(1).unsqueeze(-2) @ vh)

@@ -56,6 +56,8 @@ for step in range(101):
             )
 
 dcp.save(snapshot(), checkpoint_id=folder)
-# Gloo's threads need the interpreter to free the last message's tensors, and abort if it is gone.
 dist.barrier()
 dist.destroy_process_group()
+# Gloo's threads outlive the group, and abort if they free a tensor while Python is shutting down.
+sys.stdout.flush()
+os._exit(0)

@@ -189,8 +189,9 @@ def work(rank, folder):
     train(parallel, ZeroRedundancyOptimizer(model.parameters(), mc.AdamW, lr=1e-2), range(4), rows)
     found["zero"] = model.state_dict()
     torch.save(found, f"{folder}/{rank}.pt")
-    dist.barrier()  # for the reason in examples/distributed.py
+    dist.barrier()
     dist.destroy_process_group()
+    os._exit(0)  # for the reason in examples/distributed.py
 
 
 @pytest.fixture(scope="module")

@@ -123,7 +123,7 @@ def main() -> None:
 
     work = "`AdamP`, ResNet-18's shapes"
     runners = {
-        "ours": stepper(lambda p: mc.AdamP(p), resnet, device),
+        "ours": stepper(mc.AdamP, resnet, device),
         "timm's `cadamp`": stepper(lambda p: timm_adamp(p, caution=True), resnet, device),
         "torch's fused AdamW": stepper(fused_adamw, resnet, device),
     }
@@ -132,7 +132,7 @@ def main() -> None:
 
     work, shapes = "`AdamW`, 50000×256 on the Sphere", [(50_000, 256)]
     runners = {
-        "ours": stepper(lambda p: mc.AdamW(p), shapes, device, mc.Sphere()),
+        "ours": stepper(mc.AdamW, shapes, device, mc.Sphere()),
         "geoopt's RiemannianAdam": stepper(radam, shapes, device, geoopt.Sphere()),
         "torch's fused AdamW": stepper(fused_adamw, shapes, device),
     }

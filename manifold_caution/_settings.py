@@ -146,6 +146,6 @@ clock = _Clock()
 
 @contextmanager
 def step_settings() -> Iterator[None]:
-    """`geometry_settings` for an optimizer, whose tensors must outlast any inference mode."""
+    """`geometry_settings` for an optimizer or a solver, whose tensors outlast inference mode."""
     with torch.inference_mode(False), torch.no_grad(), full_precision():
         yield

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._private import foreach
 from .._settings import is_capturing
 from ..caution import Averages, Mask, Rule, State
 from ..kernels import plan
@@ -80,7 +81,7 @@ class Fused(Batch):
         state = self._find_state([*rule.buffers, *extras], states)
         values = masters.values_of(self.weights, states) if is_widened else self.params
         grads = self.gradients()
-        grads = [-grad for grad in grads] if self.group.get("maximize") else grads
+        grads = foreach.neg(grads) if self.group.get("maximize") else grads
         shown = _addresses(self.stored(values))
         buffers = state[rule.buffers[0]], state[rule.buffers[-1]]
         addresses = Addresses(

@@ -43,10 +43,8 @@ class Batch:
         if not self._copies:
             # Each starts on a multiple of four entries, for a kernel's vector loads.
             starts = [0, *itertools.accumulate(-(-x.numel() // 4) * 4 for x in values)]
-            block, like = (
-                values[0].new_empty(starts[-1]),
-                (torch.empty_like(x, device="meta") for x in values),
-            )
+            block = values[0].new_empty(starts[-1])
+            like = (torch.empty_like(x, device="meta") for x in values)
             self._storage, self._bytes = block.untyped_storage(), block.nbytes
             self._copies = [
                 block.as_strided(x.shape, x.stride(), k) for x, k in zip(like, starts, strict=False)

@@ -413,10 +413,8 @@ class Kernel:
     def __init__(self, targets: list[Target], recipe: Recipe, addresses: Addresses) -> None:
         self._dtype: Any = np.float32 if recipe.dtype is torch.float32 else np.float64
         self._kinds, self._addresses = (recipe.rule, recipe.mask), addresses
-        self._table, self._radii = (
-            np.array(addresses, np.int64),
-            np.array([t.radius for t in targets]),
-        )
+        self._table = np.array(addresses, np.int64)
+        self._radii = np.array([t.radius for t in targets])
         self._shapes = np.array([(t.geometry, t.points, t.length, t.norm_rule) for t in targets])
         points, lengths = self._shapes[:, 1], self._shapes[:, 2]
         sizes = np.array([points * lengths, points * -(-lengths // SEGMENT), lengths])

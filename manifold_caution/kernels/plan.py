@@ -1,12 +1,13 @@
-"""What a fused step is to do, in plain numbers that either backend can take."""
+"""What a fused step is to do, in plain numbers that either backend can take.
 
-from collections.abc import Generator
-from typing import Any, NamedTuple, Protocol
+Each has a `Kernel(targets, recipe, addresses)`. Its `run(addresses, averages, rates)` yields what
+must be summed over the shards, and returns the masks' counts: (2, targets).
+"""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-from ..caution import Averages
 
 # How the update u comes from the gradient g and the buffers `first` and `second`.
 ADAM = 0  # the buffers are Adam's moments
@@ -82,12 +83,3 @@ class Rates(NamedTuple):
     """That test's threshold."""
     invariant_share: float = 0.0
     """The share of the decay that applies if the test finds spheres."""
-
-
-class Kernel(Protocol):
-    """A backend's step for some targets. It is built from (targets, recipe, addresses)."""
-
-    def run(
-        self, addresses: Addresses, averages: Averages, rates: Rates
-    ) -> Generator[Tensor, Tensor, Any]:
-        """Yield what must be summed over the shards, and return the masks' counts: (2, targets)."""

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._arguments import as_tensor, choose, require
 from .axioms import check_axioms
-from .linalg import all_finite, dot, largest, nonzero, widened, working_dtype
+from .linalg import all_finite, dot, is_transformed, largest, nonzero, widened, working_dtype
 from .metric import FramedSpace, UnframedSpace
 from .space import Memory, TangentSpace
 
@@ -138,7 +138,7 @@ class Manifold(geoopt.Manifold):
         distance = self.dist(x, y, keepdim=True)
         same = (largest((y - x).detach(), self.ndim) == 0) | (distance.detach() == 0)
         # Under vmap, no branch can depend on a value.
-        if torch.func.debug_unwrap(same, recurse=False) is same and not same.any():
+        if not is_transformed(same) and not same.any():
             return self._per_point(distance**2, keepdim)
         # Only the smooth branch may meet the equal points, or the other's NaN would leak.
         x, y = torch.broadcast_tensors(x, y)

@@ -61,6 +61,11 @@ def largest(a: Tensor, ndim: int) -> Tensor:
     return torch.maximum(a.amax(axes, keepdim=True), -a.amin(axes, keepdim=True))  # no copy of a
 
 
+def is_transformed(a: Tensor) -> bool:
+    """Whether a tensor is under `vmap` or another of `torch.func`'s transforms."""
+    return torch.func.debug_unwrap(a, recurse=False) is not a
+
+
 def all_finite(a: Tensor) -> bool:
     return bool(a.sum().isfinite() or a.isfinite().all())  # the first test needs no copy
 
@@ -141,7 +146,7 @@ def _svd_by_qr(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def _is_orthonormal(q: Tensor) -> bool:
     """Test a tall matrix on one vector, which costs next to nothing beside its factorization."""
-    if q.is_meta or torch.func.debug_unwrap(q, recurse=False) is not q:
+    if q.is_meta or is_transformed(q):
         return True
     z = seeded_normal(q.new_empty(q.shape[-1], 1), seed=0)
     return bool((length(q.mH @ (q @ z) - z, 2) <= 64 * torch.finfo(q.dtype).eps * z.norm()).all())

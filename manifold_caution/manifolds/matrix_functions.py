@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .linalg import eigh, is_wide, largest, nonzero, skew, svd, sym
+from .linalg import eigh, is_transformed, is_wide, largest, nonzero, skew, svd, sym
 
 ScalarFunction = Callable[[Tensor], tuple[Tensor, Tensor]]
 """Maps the eigenvalues or singular values of each matrix to their new values and their slopes."""
@@ -197,7 +197,7 @@ def _differentiable(linearize: Callable[[Tensor], Linearization], a: Tensor) -> 
     """Return the function's value, plus terms that are zero and carry its first two derivatives."""
     local = linearize(a.detach())
     # Inside nested transforms, a tensor shows only whether the innermost one follows it.
-    transformed = torch.func.debug_unwrap(a, recurse=False) is not a
+    transformed = is_transformed(a)
     if not (a.requires_grad or transformed or forward_ad.unpack_dual(a).tangent is not None):
         return local.value
     return local.value + local.derivative(a - a.detach()) + _SecondOrder.apply(a, linearize)

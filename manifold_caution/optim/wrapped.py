@@ -50,12 +50,8 @@ class Loan:
     """
 
     def __init__(self, batch: Batch, states: States, decay: float, coupled: float) -> None:
-        self.group, self.weights, self._states, self._decay = (
-            batch.group,
-            batch.weights,
-            states,
-            decay,
-        )
+        self.group, self.weights = batch.group, batch.weights
+        self._states, self._decay = states, decay
         self.batch, self.tensors, self._values, grads = self._gather(batch)
         grads = foreach.neg(grads) if self.group.get("maximize") else grads
         self._grads = foreach.add(grads, self._values, alpha=coupled) if coupled else grads
@@ -141,10 +137,8 @@ class Loan:
             return (yield from self.batch.mask_step(self._before, self.tensors, self._grads, rates))
         step = self._begin_step()
         origin = step.space.x if self._origin is None else self._origin
-        rule, step.values = (
-            Stepped(origin, step.stack.see(self._values), self._second_moment()),
-            self._values,
-        )
+        rule = Stepped(origin, step.stack.see(self._values), self._second_moment())
+        step.values = self._values
         displacement = yield from step.direction(step.propose(rule), -1.0)
         yield from step.move(displacement, self._decay and self._decay * float(self._lr))
         return step.counts

@@ -233,10 +233,8 @@ class Objective(Differentiable):
             return None
         derived = self._derived_hessian(x)
         if derived is not None and not self._is_checked:
-            self._is_checked, self._twice_differentiable = (
-                True,
-                self._matches_differences(derived, x),
-            )
+            self._twice_differentiable = self._matches_differences(derived, x)
+            self._is_checked = True
         return derived if self._twice_differentiable else None
 
     def _derived_hessian(self, x: Tensor) -> Product | None:

@@ -8,7 +8,7 @@ import scipy.sparse.linalg
 import torch
 from torch import Tensor
 
-from .._settings import geometry_settings
+from .._settings import geometry_settings, step_settings
 from ..problems.objective import Objective
 from ..problems.point import Point
 from ..problems.variables import Variables
@@ -70,7 +70,7 @@ def hessian(
     `vector(c)` turns coordinates, such as an eigenvector's, into a tangent vector in the form of
     `x`. The arguments are as for `minimize`.
     """
-    with torch.inference_mode(False), geometry_settings(), np.errstate(all="ignore"):
+    with step_settings(), np.errstate(all="ignore"):
         variables = Variables(x, manifold, batch=False, name="x")
         variables.keeps_oblique = False  # which would change the eigenvalues
         return Hessian(Objective(fun, variables, args, jac, hessp, riemannian), variables.start())

@@ -7,11 +7,10 @@ from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from .._arguments import require
-from .._settings import clock, exact_convolutions, geometry_settings, one_thread
+from .._settings import clock, exact_convolutions, one_thread, step_settings
 from ..problems.differences import OutOfTime
 from ..problems.objective import Differentiable, Objective, PerProblem
 from ..problems.variables import Variables
@@ -43,7 +42,7 @@ def prepare(
     """Enter the settings under which a solver works, and return its variables and progress bar."""
     require(callback is None or callable(callback), "callback", callback, "a function")
     # Autograd is turned on again around the user's functions. NaN trial points are expected.
-    for context in (torch.inference_mode(False), geometry_settings(), np.errstate(all="ignore")):
+    for context in (step_settings(), np.errstate(all="ignore")):
         stack.enter_context(context)
     variables = Variables(x0, manifold, batch)
     if variables.numpy:

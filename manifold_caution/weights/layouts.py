@@ -44,10 +44,8 @@ class Shards(NamedTuple):
 def shards_of(param: Any) -> Shards | None:
     if not is_sharded(param):
         return None
-    mesh, split = (
-        param.device_mesh,
-        [k for k, p in enumerate(param.placements) if not p.is_replicate()],
-    )
+    mesh = param.device_mesh
+    split = [k for k, p in enumerate(param.placements) if not p.is_replicate()]
     return Shards(tuple(map(mesh.get_group, split)), mesh.device_type) if split else None
 
 

@@ -74,10 +74,8 @@ class Constraint:
     @classmethod
     def put(cls, module: nn.Module, name: str, **state: Any) -> "Constraint":
         """Record a constraint. An earlier record is changed, so that optimizers see the new one."""
-        records, state = (
-            vars(module).setdefault(ATTRIBUTE, {}),
-            {"module": module, "name": name, **state},
-        )
+        records = vars(module).setdefault(ATTRIBUTE, {})
+        state = {"module": module, "name": name, **state}
         if name in records:
             records[name].__setstate__(state)
         else:

@@ -5,10 +5,9 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from ..._settings import geometry_settings
+from ..._settings import step_settings
 from ...problems.squares.objective import SumOfSquares
 from ..result import Result
 
@@ -57,5 +56,5 @@ class LeastSquaresResult(Result):
 
 
 def _jacobian(objective: SumOfSquares, x: Tensor) -> Any:
-    with torch.inference_mode(False), geometry_settings(), np.errstate(all="ignore"):
+    with step_settings(), np.errstate(all="ignore"):
         return objective.linearize(x).ambient_jacobian()

@@ -96,8 +96,8 @@ def check_hessian(
     The arguments are as for `minimize`. It needs `hessp` or a torch cost, and a right gradient.
     """
     with _at(fun, x, manifold, args, jac, hessp, False) as line:
-        here, exact = line.here, line.objective.hessian(line.x, autograd=True)
-        product = None if exact is None else exact(here.each("vector", line.v))
+        here, exact = line.here, line.objective.hessian(line.x)
+        product = None if exact is None else exact(here.vector(line.v))
         if exact is None or product is None:
             raise ValueError(
                 "There is no Hessian to check. Pass hessp, or a tensor x without jac and a cost "
@@ -106,8 +106,8 @@ def check_hessian(
         # The whole vector is compared, since ⟨v, Hv⟩ alone would miss an asymmetric error.
         gradient = line.objective.gradient
         changes = (gradient(y) - line.egrad - cast(Tensor, exact(y - line.x)) for y in line.points)
-        errors = np.array([_norm(here.each("covector", change)) for change in changes])
-        egrad_norm, product_norm = (_norm(here.each("pullback", v)) for v in (line.egrad, product))
+        errors = np.array([_norm(here.covector(change)) for change in changes])
+        egrad_norm, product_norm = (_norm(here.pullback(v)) for v in (line.egrad, product))
         steps, noise = line.steps, 4 * line.objective.eps * (egrad_norm + product_norm * line.size)
         cure = "hessp must return the Euclidean Hessian times v, without the manifold's term."
         return _fit_slope("The Hessian", steps, errors, noise, 2, cure)
@@ -127,7 +127,7 @@ def check_retraction(x: Any, manifold: Any) -> Check:
             block.manifold.check_definition(part, block.name)
         start = variables.each(lambda b, x: b.manifold.geometry.projx(x), blocks, variables.given)
         line = _Line(Objective(lambda _: 0.0, variables, jac="2-point"), start, 0.0, 0 * start)
-        steps, points, u = line.steps, line.points, line.here.each("vector", line.v)
+        steps, points, u = line.steps, line.points, line.here.vector(line.v)
         errors = np.array([_norm(y - start - t * u) for t, y in zip(steps, points, strict=True)])
         for block, y in zip(blocks, variables.split(points[_LONG_STEP]), strict=True):
             try:
@@ -153,19 +153,19 @@ class _Line:
     def __init__(self, objective: Objective, x: Tensor, cost: float, egrad: Tensor) -> None:
         self.objective, self.x, self.cost, self.egrad = objective, x, cost, egrad
         self.here = here = Point(objective.variables, x)
-        parts = here.each("project", seeded_normal(x, seed=1)), here.each("covector", egrad)
+        parts = here.project(seeded_normal(x, seed=1)), here.covector(egrad)
         noise, gradient = (v / float(here.length(v) or 1) for v in parts)
-        self.v = -here.each("project", noise + gradient / 2)
+        self.v = -here.project(noise + gradient / 2)
         self.size = float(np.linalg.norm(here.sizes())) or 1.0
         self.steps = _STEPS * self.size
-        self.points = [here.each("retract", t * self.v).to(x) for t in self.steps]
+        self.points = [here.retract(t * self.v).to(x) for t in self.steps]
 
     @property
     def curvature(self) -> float:
         """How fast the gradient changes. It betrays large terms in a cost that is near zero."""
         middle = len(self.steps) // 2
         change = self.objective.gradient(self.points[middle]) - self.egrad
-        return float(np.nan_to_num(_norm(self.here.each("pullback", change)) / self.steps[middle]))
+        return float(np.nan_to_num(_norm(self.here.pullback(change)) / self.steps[middle]))
 
 
 @contextmanager

@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .jit import inlined, internal
+from .jit import cached, inlined, internal
 
 Array = NDArray[Any]
 
 FLAT, SPHERE, STIEFEL, GRASSMANN = range(4)
+PROJECT, CORRECT, RETRACT = range(3)
 
 
 @internal
@@ -64,13 +65,6 @@ def project(v: Array, x: Array, blocks: Array) -> None:
     _remove(v, x, x, v, blocks, np.bool_(True))
 
 
-@inlined
-def correct(product: Array, x: Array, egrad: Array, v: Array, blocks: Array) -> None:
-    """Turn the Euclidean Hessian's `product` with `v` into the Riemannian one's."""
-    _remove(product, v, x, egrad, blocks, np.bool_(False))
-    _remove(product, x, x, product, blocks, np.bool_(True))
-
-
 @internal
 def _invert_cholesky(a: Array, p: int) -> None:
     """Replace the flat a = RᵀR by R⁻¹."""
@@ -103,7 +97,7 @@ def retract(out: Array, x: Array, v: Array, t: float, blocks: Array) -> None:
             for i in range(size):
                 y[i] = entry = xs[i] + t * vs[i]
                 before, square = before + xs[i] * xs[i], square + entry * entry
-            if t == 0 or block.kind == FLAT:
+            if block.kind == FLAT:
                 continue
             if block.kind == SPHERE:
                 radius = math.sqrt(before) if block.keeps_norm else block.radius
@@ -123,17 +117,13 @@ def retract(out: Array, x: Array, v: Array, t: float, blocks: Array) -> None:
                 out[i] = np.float32(out[i])
 
 
-@internal
-def sizes(x: Array, blocks: Array) -> tuple[float, float, float]:
-    """Return the norm of x, and the least norms among the curved and the flat variables."""
-    total, curved, flat = 0.0, math.inf, math.inf
-    for block in blocks:
-        part, square = x[block.start : block.start + block.points * block.rows * block.columns], 0.0
-        for i in range(part.size):
-            square += part[i] * part[i]
-        total += square
-        if block.kind == FLAT:
-            flat = min(flat, square)
-        else:
-            curved = min(curved, square)
-    return math.sqrt(total), math.sqrt(curved), math.sqrt(flat)
+@cached
+def apply(task: int, out: Array, x: Array, egrad: Array, v: Array, blocks: Array) -> None:
+    """Do one task for a batch, with a problem in each row. `out` starts as what is mapped."""
+    for row in range(len(x)):
+        if task == RETRACT:
+            retract(out[row], x[row], v[row], np.float64(1), blocks)
+            continue
+        if task == CORRECT:  # turn the Euclidean Hessian's product with v into the Riemannian one's
+            _remove(out[row], v[row], x[row], egrad[row], blocks, np.bool_(False))
+        project(out[row], x[row], blocks)

@@ -54,4 +54,6 @@ uncounted = _compiler(**NO_REFERENCE_COUNTS, **VECTORISED)
 cached = _compiler(error_model="numpy", **LEAN)
 # For a function that only compiled code calls, and that is cached as part of its caller. Unless it
 # is inlined, a cold process calls its first copy and a warm one the caller's, whose sums differ.
-internal = numba.njit(no_cpython_wrapper=True, forceinline=True, **LEAN, **VECTORISED)
+_INTERNAL = {"no_cpython_wrapper": True, "forceinline": True} | LEAN | VECTORISED
+internal = numba.njit(**_INTERNAL)
+internal_uncounted = numba.njit(**_INTERNAL, **NO_REFERENCE_COUNTS)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..caution import CautiousManifold, as_cautious
 from ..manifolds import Box, Euclidean
-from .variables import Block, Variables, _spread
+from .variables import Variables, _spread
 
 
 class VariableBounds(NamedTuple):
@@ -118,14 +118,10 @@ def check_limits(low: np.ndarray, high: np.ndarray, name: str) -> None:
         raise ValueError(f"{name} allows no value. Each entry needs low ≤ high, without NaN.")
 
 
-def is_box(block: Block) -> bool:
-    return type(block.manifold.geometry) is Box and not block.manifold.is_plugged
-
-
 def box_limits(variables: Variables) -> tuple[Tensor, Tensor]:
     """Return the bounds of all the `Box` variables as flat vectors, infinite elsewhere."""
     low, high = (torch.full_like(variables.given, limit) for limit in (-torch.inf, torch.inf))
-    for block in filter(is_box, variables.blocks):
+    for block in (block for block in variables.blocks if block.is_box):
         box = block.manifold.geometry
         assert isinstance(box, Box)
         for flat, limit in zip((low, high), box.bounds(low), strict=True):

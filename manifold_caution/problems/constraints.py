@@ -14,7 +14,7 @@ from torch import Tensor
 from .._arguments import as_tensor, choose, require
 from ..manifolds.linalg import seeded_normal
 from .bounds import VariableBounds, box_limits, check_limits
-from .differences import jacobian
+from .differences import jacobian, shares_of_units
 from .objective import PerProblem
 from .point import on_host
 from .variables import Block, Variables
@@ -45,7 +45,8 @@ class Function:
         self.args = args if isinstance(args, tuple | list) else (args,)
         self.name, self.jac_name = name, jac_name
         self.is_differenced = jac is None and variables.numpy
-        self.eps = variables.eps
+        self.eps, self.units = variables.eps, torch.ones_like(variables.given)
+        """The precision of the values, and the flat entries' units for any differences."""
         self.shape: tuple[int, ...] | None = None
 
     def values(self, x: Tensor) -> Tensor:
@@ -63,7 +64,7 @@ class Function:
                 def weighted(y: Tensor) -> Tensor:
                     return torch.where(w == 0, 0, self.values(y) * w).sum(-1, keepdim=True)
 
-                return jacobian(weighted, variables, x, self.eps).squeeze(-2)
+                return jacobian(weighted, variables, x, self.eps, self.units).squeeze(-2)
 
             return self.values(x), differenced
         leaves = [leaf.requires_grad_() for leaf in variables.leaves(x)]
@@ -85,7 +86,7 @@ class Function:
     def jacobian(self, x: Tensor) -> Tensor:
         """Return the dense Jacobian of a single problem, which has at least one value."""
         if self.is_differenced:
-            return jacobian(self.values, self.variables, x, self.eps)
+            return jacobian(self.values, self.variables, x, self.eps, self.units)
         if self.jac is not None:
             parts = [_dense(part).to(x) for part in self._given(x)]
             return torch.cat(parts, -1)
@@ -105,7 +106,10 @@ class Function:
         transposed = [
             _transpose(part) if flag else part for part, flag in zip(parts, square, strict=True)
         ]
-        y, values = random_neighbour(self.variables, x, self.eps ** (1 / 3)), self.values(x)
+        y, values = (
+            random_neighbour(self.variables, x, self.eps ** (1 / 3), self.units),
+            self.values(x),
+        )
         change = (self.values(y) - values).nan_to_num(0, 0, 0)
         w = seeded_normal(values, seed=1)
         actual = (w * change).sum(-1)
@@ -327,6 +331,12 @@ class ConstraintSet:
     def jacobian(self, x: Tensor) -> Tensor:
         return torch.cat([constraint.jacobian(x) for constraint in self.constraints])
 
+    def learn_units(self, units: np.ndarray) -> None:
+        """Take note of each coordinate's unit, for the steps of any differences."""
+        for constraint in self.constraints:
+            if isinstance(function := constraint.function, Function):
+                function.units = torch.from_numpy(units).to(self.low)
+
     def violations(self, values: Tensor) -> Tensor:
         return torch.where(self.is_inequality, values.clamp_max(0), values).abs()
 
@@ -335,17 +345,21 @@ class ConstraintSet:
         return on_host(torch.nn.functional.pad(self.violations(values), (0, 1)).amax(-1))
 
     def noise(self, x: Tensor, values: Tensor) -> Tensor:
-        """Measure how far each row moves when the last few bits of `x` change.
+        return self.spread(self.values, x, values)
+
+    def spread(self, function: Callable[[Tensor], Tensor], x: Tensor, values: Any) -> Tensor:
+        """Measure how far each of a function's `values` moves when the last few bits of `x` change.
 
         The points are off the manifold by as much as rounding puts any point. So a row that the
         manifold holds constant, as xᵀx on the sphere, still shows the size of its terms.
         """
+        values = torch.as_tensor(values).to(x)
         noise = self.eps * values.abs()
         inward = -PERTURBATION_UNITS * self.eps * x.sign() * rounding_scales(self.variables, x)
         subsets = [seeded_normal(x, seed=20 + i) > 0 for i in range(NOISE_SAMPLES)]
         for moved in (torch.ones_like(x), *subsets):
             nudged = (x + inward * moved).clamp(self.low, self.high)
-            noise = torch.maximum(noise, (self.values(nudged) - values).abs())
+            noise = torch.maximum(noise, (function(nudged) - values).abs())
         return noise.nan_to_num(0, 0, 0)
 
     def multipliers(self, of_rows: Tensor) -> list[Any]:
@@ -422,13 +436,15 @@ def rounding_scales(variables: Variables, x: Tensor) -> Tensor:
     return torch.cat(scales, -1)
 
 
-def random_neighbour(variables: Variables, x: Tensor, share: float, seed: int = 0) -> Tensor:
+def random_neighbour(variables: Variables, x: Tensor, share: float, units: Tensor) -> Tensor:
     """Return a point of the manifold that is about this share of each coordinate's scale away."""
 
     def move(space: Any, noise: Tensor) -> Tensor:
         return space.projected_step(space.stencil(share)[0] * noise)
 
-    return variables.each(move, variables.spaces(x), seeded_normal(x, seed))
+    return variables.each(
+        move, variables.spaces(x), seeded_normal(x, 0) * shares_of_units(variables, x, units)
+    )
 
 
 def _has_bools(output: Any) -> bool:

@@ -21,51 +21,35 @@ FORWARD_ERROR = 1e-4
 gradient. Gill, Murray and Wright (1981) advise such a switch near a solution."""
 SMALLEST = 1e-24
 """The smallest unit that a flat variable is taken to have. Physical constants come near it."""
-LEAST_UNITS = 64
+LEAST_UNITS = 256
 """The shortest step, in units of the last place of x."""
 RETUNE = 8
 """Steps are chosen again once any is this many times off the best."""
-RETUNINGS = 5
+RETUNINGS = 8
 """The most passes over the steps. Each takes the cube root of what a step is off by."""
 
 
-class OutOfTime(Exception):
-    """The deadline passed in the middle of a gradient."""
+class Limits(NamedTuple):
+    """What is known of each coordinate, as shares of its scale, which if flat is max(|x|, 1)."""
 
-
-def smallest_lengths(point: Point) -> Array:
-    """Return the shortest length over which a function is taken to vary in each coordinate.
-
-    It is a share of the coordinate's scale, which for a flat one is max(|x|, 1). Such a one may be
-    in tiny units, or far from its origin as a date is, so the length is min(|x|, 1).
-    """
-    parts = [
-        torch.ones_like(space.x) * (1 + 1j if space.x.is_complex() else 1)
-        if space.has_length_scale
-        else space.x
-        for space in point.spaces
-    ]
-    sizes = abs(on_host(point.variables.join(parts)))
-    return np.where(sizes > 0, np.clip(np.minimum(sizes, 1 / sizes), SMALLEST, 1), 1)
-
-
-def first_shares(point: Point, eps: float) -> Array:
-    """Return the steps to try first, which take each coordinate's size for its length."""
-    return eps ** (1 / 3) * np.where(abs(on_host(point.x)) < 1, smallest_lengths(point), 1)
-
-
-class Lengths(NamedTuple):
-    """The least lengths in each coordinate, as shares of its scale."""
-
-    of_function: Array
-    of_step: Array
+    shortest: Array
+    widest: Array
+    first: Array
+    """The step to try first."""
+    least_length: Array
+    """The least on which a function is taken to vary. A flat entry has none."""
 
     @classmethod
-    def at(cls, point: Point, eps: float) -> "Lengths":
-        least = smallest_lengths(point)
-        rounding = LEAST_UNITS * eps * np.minimum(abs(on_host(point.x)), 1)
-        unknown = on_host(point.x) == 0  # a zero says nothing of its units
-        return cls(np.where(unknown, SMALLEST, least), np.maximum(eps ** (2 / 3) * least, rounding))
+    def at(cls, point: Point, eps: float, units: Array | None = None) -> "Limits":
+        """`units` are those of the flat entries, where they have been measured."""
+        blocks, x = point.variables.blocks, abs(on_host(point.x))
+        flags = [space.has_length_scale for space in point.spaces]
+        is_scaled = np.repeat(flags, [block.length for block in blocks])
+        scale = np.maximum(x, 1)
+        size = np.where(is_scaled, 1, np.maximum(x, SMALLEST) / scale)
+        reach = np.where(is_scaled, 1, np.maximum(x, 1 if units is None else units) / scale)
+        first = eps ** (1 / 3) * np.where(x > 0, size, reach)
+        return cls(LEAST_UNITS * eps * size, WIDEST * reach, first, 1.0 * is_scaled)
 
 
 class Stencil:
@@ -84,7 +68,7 @@ class Stencil:
         self.one_sided = any(space.stencil(1.0)[1] is not None for space in self.point.spaces)
 
     def neighbour(self, v: Tensor) -> Tensor:
-        return self.point.each("neighbour", v)
+        return self.point.neighbour(v)
 
     def along(
         self,
@@ -119,7 +103,7 @@ class Stencil:
 
     def gradient(self, rises: np.ndarray) -> Tensor:
         slopes = torch.from_numpy(rises).to(self.steps) / self.steps
-        return self.point.each("pushforward", torch.where(self.steps > 0, slopes, 0))
+        return self.point.pushforward(torch.where(self.steps > 0, slopes, 0))
 
 
 class Differences:
@@ -127,16 +111,18 @@ class Differences:
 
     Attributes:
         noise: The function's noise, as last measured.
-        error: The norm of the error that this leaves in the last gradient.
+        units: Those of the flat entries, once a solver has measured them.
+        errors: What this leaves in each coordinate of the last gradient.
     """
 
     def __init__(self, variables: Variables, scheme: str = "3-point") -> None:
         self._variables, self._forward = variables, scheme == "2-point"
         self._share: np.ndarray | None = None
         self._curvature: Any = 0.0
+        self.units: np.ndarray | None = None
         self._measured_at: Any = np.nan
         self.noise: Any = np.zeros(variables.batch_shape)
-        self.error: Any = np.zeros(variables.batch_shape)
+        self.errors = np.zeros((*variables.batch_shape, variables.length))
 
     def gradient(
         self, value: Callable[[Tensor], Any], x: Tensor, eps: float, centre: Any = None
@@ -150,20 +136,22 @@ class Differences:
             self._measured_at = centre
         noise = np.maximum(self.noise, eps * abs(centre))[..., None]
         if self._share is None:
-            self._share = first_shares(Point(self._variables, x), eps)
+            self._share = Limits.at(Point(self._variables, x), eps).first
         if stale or not self._forward:
             stencil, rises = self._central(value, x, eps, centre, noise)
         if self._forward:
             # Here the error is 2·noise / h + curvature·h / 2.
-            share = np.clip(2 * np.sqrt(noise / self._curvature), eps ** (2 / 3), self._share)
+            share = np.clip(
+                2 * np.sqrt(noise / self._curvature), eps**0.5 * self._share, self._share
+            )
             stencil = self._stencil(x, np.where(share > 0, share, self._share))
             rises, noise = stencil.differences(value, centre, forward=True)[0], 4 * noise
         steps = on_host(stencil.steps)
         errors = np.where(steps > 0, noise / steps, 0) * (4 if stencil.one_sided else 1)
-        self.error = np.nan_to_num(np.linalg.norm(errors, axis=-1))
+        self.errors = np.nan_to_num(errors)
         if self._forward:
             slope = np.linalg.norm(np.where(steps > 0, rises / steps, 0), axis=-1)
-            if np.any(self.error > FORWARD_ERROR * slope):
+            if np.any(np.linalg.norm(self.errors, axis=-1) > FORWARD_ERROR * slope):
                 self._forward = False
                 return self.gradient(value, x, eps, centre)
         return stencil.gradient(rises)
@@ -175,13 +163,13 @@ class Differences:
         self, value: Callable, x: Tensor, eps: float, centre: Any, noise: np.ndarray
     ) -> tuple[Stencil, np.ndarray]:
         point = Point(self._variables, x)
-        lengths = Lengths.at(point, eps)
+        limits = Limits.at(point, eps, self.units)
         for _ in range(RETUNINGS):
             share = self._share
             assert share is not None
             stencil = self._stencil(x, share)
             rises, seconds = stencil.differences(value, centre, forward=False)
-            best, self._curvature = retuned(share, lengths, rises, seconds, noise, eps)
+            best, self._curvature = retuned(share, limits, rises, seconds, noise, eps)
             self._share = np.where(np.isfinite(centre)[..., None], best, share)
             if (self._share == share).all():
                 break
@@ -189,7 +177,7 @@ class Differences:
 
 
 def retuned(
-    share: Array, lengths: Lengths, rises: Array, seconds: Array, noise: Array, eps: float
+    share: Array, limits: Limits, rises: Array, seconds: Array, noise: Array, eps: float
 ) -> tuple[Array, Array]:
     """Return better steps where those that gave these differences are far off, and the curvature.
 
@@ -200,13 +188,13 @@ def retuned(
     # The curvature is taken to change over the length in which it would change the slope, or the
     # function, altogether.
     length = np.fmax(slope / curvature, np.sqrt(seen / eps / curvature))
-    length = np.clip(length, lengths.of_function, 1)
+    length = np.clip(length, limits.least_length, limits.widest / WIDEST)
     # The error noise / h + third·h² / 6 is least at this step.
     best = np.cbrt(3 * seen / np.maximum(curvature / length, slope))
     # Near a cost of zero the noise is less at the centre than beside it, and would allow any step.
     best = np.maximum(best, eps**0.4 * length)
     best = np.where(np.isfinite(rises), np.where(best > 0, best, share), share / 1e3)
-    best = np.clip(best, lengths.of_step, WIDEST)
+    best = np.clip(best, limits.shortest, limits.widest)
     return np.where(abs(np.log(best / share)) > np.log(RETUNE), best, share), curvature
 
 
@@ -219,7 +207,7 @@ def measure_noise(
     until it shows something: for each value, or for half of those of a vector that are not zero.
     The others may be flat up to a kink, which a long line would take for noise.
     """
-    x, least = point.x, Lengths.at(point, eps).of_step
+    x, least = point.x, Limits.at(point, eps).shortest
     # Such fractions are exact, and seldom so alike that two coordinates move in step.
     draw = seeded_normal(x, seed=4)
     direction = draw.sign() * (16 + (1e3 * draw.abs()).floor() % 16) / 32
@@ -238,11 +226,22 @@ def measure_noise(
     return known
 
 
+def shares_of_units(variables: Variables, x: Tensor, units: Tensor) -> Tensor:
+    """Return the share of each coordinate's scale on which to base a difference.
+
+    A flat entry far from its origin is placed less finely, and so needs a step of more units.
+    """
+    shares, flat = torch.ones_like(x), variables.flat
+    size, unit = x[..., flat].abs(), units[..., flat]
+    shares[..., flat] = unit * (size / unit).clamp_min(1) ** (1 / 3) / size.clamp_min(1)
+    return shares
+
+
 def jacobian(
-    values: Callable[[Tensor], Tensor], variables: Variables, x: Tensor, eps: float
+    values: Callable[[Tensor], Tensor], variables: Variables, x: Tensor, eps: float, units: Tensor
 ) -> Tensor:
     """Return the Euclidean gradients of a vector function's entries, of shape (..., m, n)."""
-    stencil = Stencil(Point(variables, x), torch.full_like(x, eps ** (1 / 3)))
+    stencil = Stencil(Point(variables, x), eps ** (1 / 3) * shares_of_units(variables, x, units))
     rises = stencil.differences(lambda y: on_host(values(y)), on_host(values(x)), forward=False)[0]
     rows = [stencil.gradient(rises[..., i, :]) for i in range(rises.shape[-2])]
     return torch.stack(rows, -2) if rows else x.new_zeros(rises.shape)

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from .._arguments import choose, require
-from .._settings import clock
 from ..manifolds.linalg import seeded_normal
-from .differences import SCHEMES, Differences, OutOfTime
+from .differences import SCHEMES, Differences
 from .point import Point
 from .variables import Variables
 
@@ -27,6 +26,13 @@ MISSING_SHARE = 1e-3
 """Newton's method still gains three digits a step with a Hessian that lacks this share."""
 
 
+class Halted(Exception):
+    """The run's budget is spent, or its callback has stopped it."""
+
+    def __init__(self, status: Any) -> None:
+        self.status = status
+
+
 class Differentiable:
     """A cost as solvers see it. A subclass writes `value_and_gradient`, and may add the rest."""
 
@@ -34,42 +40,58 @@ class Differentiable:
     eps: float
     """The precision of the cost: the variables', or that of its result if coarser."""
     differences: Any = None
-    """If the gradient is differenced, what knows the cost's `noise` and the gradient's `error`."""
+    """If the gradient is differenced, what knows the cost's `noise` and the gradient's `errors`."""
+    diagonal: np.ndarray | None = None
+    """The Hessian's diagonal, roughly, if the cost has a model."""
     precondition: Callable[[Point, Tensor, bool], Tensor] | None = None
     """A stand-in for the inverse Hessian, from covectors to vectors, if the cost has one. It is
     told whether the Hessian is shifted, as in the search for a saddle."""
     hessp: Callable | None = None
     has_hessian = False
+    is_users = True
+    """Whether this is the user's own cost, with nothing added."""
 
     def value_and_gradient(self, x: Tensor) -> tuple[PerProblem, Tensor]:
         raise NotImplementedError
 
+    def value(self, x: Tensor) -> PerProblem:
+        return self.value_and_gradient(x)[0]
+
     def gradient(self, x: Tensor) -> Tensor:
         return self.value_and_gradient(x)[1]
 
-    def hessian(self, x: Tensor, autograd: bool) -> Product | None:
-        """Return exact Hessian products at `x`: the user's, or autograd's if that is allowed."""
+    def learn_units(self, units: np.ndarray) -> None:
+        """Take note of each coordinate's unit, for the steps of any differences."""
+        if self.differences is not None:
+            self.differences.units = units
+
+    def shown(self, x: Tensor, cost: PerProblem) -> PerProblem:
+        """Return the user's own cost at a point where this one is `cost`."""
+        return cost
+
+    def hessian(self, x: Tensor) -> Product | None:
+        """Return exact Hessian products at `x`: the user's, or autograd's."""
         return None
 
     def on_arrays(self, points: np.ndarray, costs: np.ndarray | None) -> np.ndarray:
         """Return the gradients at the rows of a float64 array, and fill `costs` if it is given."""
-        x = torch.tensor(
-            points if self.variables.batch_shape else points[0],
-            dtype=self.variables.dtype,
-            device="cpu",
-        )
+        x = self._tensor(points)
         if costs is None:
             gradient = self.gradient(x)
         else:
-            costs[:], gradient = self.value_and_gradient(x)
+            costs[...], gradient = self.value_and_gradient(x)
         return gradient.double().contiguous().numpy().reshape(points.shape)
+
+    def value_on_arrays(self, points: np.ndarray) -> PerProblem:
+        return self.value(self._tensor(points))
+
+    def _tensor(self, points: np.ndarray) -> Tensor:
+        flat = points.reshape(*self.variables.batch_shape, -1)
+        return torch.from_numpy(flat).to(self.variables.dtype, copy=True)
 
 
 class Objective(Differentiable):
     """A cost with `jac` and `hessp` as in SciPy, and autograd or differences in their absence."""
-
-    deadline = np.inf
-    """A time of `clock`, after which differences raise `OutOfTime`."""
 
     def __init__(
         self,
@@ -98,6 +120,9 @@ class Objective(Differentiable):
         self.args = args if isinstance(args, tuple) else (args,)
         self.riemannian, self.eps = riemannian, variables.eps
         self.nfev = self.njev = 0
+        self.is_differenced = self.differences is not None
+        self.check: Callable[[], None] = lambda: None
+        """Called before each evaluation of a difference. It may raise `Halted`."""
         self._twice_differentiable = not (jac or self.differences)
         self._is_checked = False
         self.has_hessian = hessp is not None or self._twice_differentiable
@@ -124,23 +149,29 @@ class Objective(Differentiable):
             cost = None if costs is None else self._cost(self._call(x.astype(dtype)))
             gradient = self.jac(x.astype(dtype), *self.args)
         if costs is not None:
-            costs[:] = cost
+            costs[...] = cost
         if type(gradient) is not np.ndarray or gradient.shape != shape or gradient.dtype != dtype:
             gradient = self.variables.from_user(gradient, "jac's result").numpy()
         if dtype is not np.float64 or not gradient.flags.carray:
             gradient = np.array(gradient, np.float64, order="C")
         return gradient.reshape(points.shape)
 
+    def value_on_arrays(self, points: np.ndarray) -> PerProblem:
+        if self._array_dtype is None or not self.variables.numpy:
+            return super().value_on_arrays(points)
+        return self._value(
+            points.reshape(self.variables.array_shape or ()).astype(self._array_dtype)
+        )
+
     def value(self, x: Tensor) -> PerProblem:
-        output = self._call(self.variables.to_user(x))
+        return self._value(self.variables.to_user(x))
+
+    def _value(self, x: Any) -> PerProblem:
+        output = self._call(x)
         return self._cost(output[0] if self.jac is True else output)
 
-    def _check_time(self) -> None:
-        if clock() > self.deadline:
-            raise OutOfTime
-
     def _value_in_time(self, x: Tensor) -> PerProblem:
-        self._check_time()
+        self.check()
         return self.value(x)
 
     def _pair(self, output: Any) -> tuple[PerProblem, Any]:
@@ -185,7 +216,7 @@ class Objective(Differentiable):
         egrad = self.gradient(x) if egrad is None else egrad
         if self.riemannian:
             point = Point(self.variables, x)
-            egrad = point.each("vector", point.each("sharp", point.each("covector", egrad)))
+            egrad = point.vector(point.sharp(point.covector(egrad)))
         return self.variables.to_user(egrad)
 
     def check_invariance(self, x: Tensor) -> None:
@@ -204,15 +235,15 @@ class Objective(Differentiable):
                 continue
             # At a cost of zero, rounding is all there is. A short step shows how much it varies.
             point = Point(variables, x)
-            step = point.each("project", seeded_normal(x, seed=5) * self.eps**0.25 * x.abs().max())
-            variation = abs(self.value(point.each("projected_step", step)) - cost)
+            step = point.project(seeded_normal(x, seed=5) * self.eps**0.25 * x.abs().max())
+            variation = abs(self.value(point.projected_step(step)) - cost)
             if (change > np.sqrt(self.eps) * abs(cost) + variation).any():
                 raise ValueError(
                     f"The cost changes when {block.name} is replaced by another tensor for the "
                     f"same point of {block.manifold.geometry!r}. {block.manifold.invariance}"
                 )
 
-    def hessian(self, x: Tensor, autograd: bool) -> Product | None:
+    def hessian(self, x: Tensor) -> Product | None:
         variables = self.variables
         if (hessp := self.hessp) is not None:
             point = Point(variables, x)
@@ -225,11 +256,11 @@ class Objective(Differentiable):
                 if not self.riemannian:
                     return product
                 # Take out the correction that the tangent space will add.
-                added = point.each("hessian", egrad, 0 * v, point.each("coordinates", v))
-                return point.lowered(product) - point.each("pushforward", added)
+                added = point.hessian(egrad, 0 * v, point.coordinates(v))
+                return point.lowered(product) - point.pushforward(added)
 
             return given
-        if not (autograd and self._twice_differentiable):
+        if not self._twice_differentiable:
             return None
         derived = self._derived_hessian(x)
         if derived is not None and not self._is_checked:
@@ -271,9 +302,9 @@ class Objective(Differentiable):
         A missing term errs in proportion to the step. Noise and higher orders do not.
         """
         point, egrad, errors = Point(self.variables, x), self.gradient(x), []
-        direction = point.each("project", seeded_normal(x, seed=6) * (float(x.abs().max()) or 1.0))
+        direction = point.project(seeded_normal(x, seed=6) * (float(x.abs().max()) or 1.0))
         for share in (self.eps ** (1 / 3), self.eps ** (1 / 3) / 4):
-            y = point.each("projected_step", direction * share)
+            y = point.projected_step(direction * share)
             if (predicted := product(y - x)) is None:
                 return False
             change = self.gradient(y) - egrad

@@ -1,6 +1,7 @@
 """The user's variables, which may be a tuple or dict of arrays or tensors, as one flat vector."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,10 @@ import torch
 from torch import Tensor
 
 from ..caution import NO_MASK, CautiousManifold, Mask, as_cautious
-from ..manifolds import TangentSpace
+from ..manifolds import Box, TangentSpace
 from ..manifolds.linalg import all_finite, real_view, working_dtype
+
+MOST_NAMED = 6
 
 
 class Block:
@@ -32,6 +35,15 @@ class Block:
     def is_flat(self) -> bool:
         form = self.manifold.kernel_form()
         return form is not None and form.kind == "flat"
+
+    @property
+    def is_box(self) -> bool:
+        return type(self.manifold.geometry) is Box and not self.manifold.is_plugged
+
+    @cached_property
+    def is_entrywise(self) -> bool:
+        """Whether each real entry moves on its own, and so may have a unit of its own."""
+        return self.is_flat or self.is_box
 
 
 class Variables:
@@ -82,6 +94,14 @@ class Variables:
     def is_masked(self) -> bool:
         return any(block.mask.votes for block in self.blocks)
 
+    @cached_property
+    def flat(self) -> np.ndarray:
+        """The coordinates of the variables that are `is_entrywise`."""
+        blocks = self.blocks
+        return np.flatnonzero(
+            np.repeat([b.is_entrywise for b in blocks], [b.length for b in blocks])
+        )
+
     def _check(self, name: str, value: Tensor, manifold: CautiousManifold) -> None:
         manifold.check_form(value, name)
         if not value.numel():
@@ -93,6 +113,16 @@ class Variables:
                 f"With batch=True, every variable needs one leading axis of problems, before the "
                 f"{manifold.ndim} of {manifold!r}. But {name} has shape {tuple(value.shape)}."
             )
+
+    def names(self, coordinates: np.ndarray) -> str:
+        """Name the entries at these coordinates of the flat vector, or the first few."""
+        names = []
+        for coordinate in coordinates[:MOST_NAMED]:
+            block = next(block for block in self.blocks if coordinate < block.span.stop)
+            entry = (coordinate - block.span.start) // (1 + block.is_complex)
+            index = ", ".join(map(str, np.unravel_index(entry, block.shape[self.batch_dims :])))
+            names.append(block.name.replace("x0", "x", 1) + f"[{index}]" * bool(index))
+        return ", ".join(dict.fromkeys(names)) + " and others" * (len(coordinates) > MOST_NAMED)
 
     def start(self) -> Tensor:
         """Return the point of the manifold that is nearest to the given one."""

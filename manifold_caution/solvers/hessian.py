@@ -22,30 +22,30 @@ class Hessian(scipy.sparse.linalg.LinearOperator):
         self._egrad = objective.gradient(x)
         if not self._egrad.isfinite().all():
             raise ValueError("The gradient is not finite at x. Take the Hessian at another point.")
-        self._exact = objective.hessian(x, autograd=True)
+        self._exact = objective.hessian(x)
         super().__init__(np.float64, (len(x), len(x)))
 
     def _tangent(self, c: Any) -> Tensor:
         flat = torch.from_numpy(np.ravel(c).astype(np.float64)).to(self._point.x)
-        return self._point.each("face", flat, self._egrad)
+        return self._point.face(flat, self._egrad)
 
     @geometry_settings()
     def vector(self, c: Any) -> Any:
         """Return the tangent vector with the coordinates `c`, in the form of `x`."""
-        return self._objective.variables.to_user(self._point.each("vector", self._tangent(c)))
+        return self._objective.variables.to_user(self._point.vector(self._tangent(c)))
 
     @geometry_settings()
     def _matvec(self, c: np.ndarray) -> np.ndarray:
         point, v = self._point, self._tangent(c)
-        product = None if self._exact is None else self._exact(point.each("vector", v))
+        product = None if self._exact is None else self._exact(point.vector(v))
         if product is None or not product.isfinite().all():
             size = max(np.linalg.norm(point.sizes()), 1.0)
             h = float(self._objective.eps ** (1 / 3) * size / (point.length(v) or 1.0))
-            ends = [point.each("projected_step", t * v) for t in (h, -h)]
+            ends = [point.projected_step(t * v) for t in (h, -h)]
             product = (self._objective.gradient(ends[0]) - self._objective.gradient(ends[1])) / (
                 2 * h
             )
-        image = point.each("sharp", point.each("hessian", self._egrad, product, v))
+        image = point.sharp(point.hessian(self._egrad, product, v))
         return image.numpy(force=True).astype(np.float64)
 
     def _adjoint(self) -> "Hessian":

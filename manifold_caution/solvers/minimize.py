@@ -12,6 +12,7 @@ from ..problems.constraints import parse_constraints
 from ..problems.objective import Objective
 from ..problems.variables import Variables
 from .constrained import solve_constrained
+from .descent import Descent
 from .options import Options
 from .result import Result
 from .run import Run, as_scipys_start, prepare
@@ -83,14 +84,15 @@ def minimize(
         _assign_masks(variables, chosen, parse_mask(mask))
         objective = Objective(fun, variables, args, jac, hessp, riemannian)
         rules = parse_constraints(constraints, variables) + parse_constraints(extra, variables)
-        x, run = variables.start(), Run(objective, chosen, callback, bar)
+        run = Run(objective, variables.start(), chosen, callback, bar)
 
         def solve() -> Result:
             if rules:
-                return solve_constrained(objective, rules, x, run)
-            return run.result(run.descend(objective, x, np.full(variables.batch_shape, True)[()]))
+                return solve_constrained(objective, rules, run.x0, run)
+            everyone = np.full(variables.batch_shape, True)[()]
+            return run.result(Descent(run, objective, everyone).solve(run.x0))
 
-        result = run.guarded(x, solve)
+        result = run.guarded(solve)
     if chosen.disp:
         print(result)
     return result
@@ -101,7 +103,7 @@ def _assign_masks(variables: Variables, options: Options, mask: Mask | None) -> 
         framed = HOUSEHOLDER if block.manifold.has_householder_frame else TANGENT
         default = framed if options.method.masked else NO_MASK
         block.mask = block.manifold.resolve_mask(mask or default)
-    if variables.is_masked and options.name == "trust-regions":
+    if variables.is_masked and options.method.code is None:
         raise ValueError(
             "Trust regions cannot take a mask, which would break their inner solver's conjugacy. "
             'Leave the mask at "auto", or use a line-search method such as "lbfgs".'

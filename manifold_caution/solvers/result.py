@@ -3,19 +3,30 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from .. import plots
 from ..problems.objective import Objective, PerProblem
 from ..problems.variables import Variables
-from .loop import Outcome
 from .status import Status
 
 _STATUSES = {int(status): status for status in Status}
 HISTORY = np.dtype([(name, float) for name in ("cost", "grad_norm", "step", "time", "kept")])
+
+
+class Outcome(NamedTuple):
+    """Where a solve has left each problem."""
+
+    x: Tensor
+    cost: PerProblem
+    grad_norm: PerProblem
+    status: PerProblem = Status.RUNNING
+    egrad: Tensor | None = None
+    """The gradient of the user's cost at `x`, if it is at hand."""
 
 
 @dataclass(repr=False, eq=False)
@@ -69,11 +80,12 @@ class Result:
         njev: PerProblem,
         method: str,
         history: Callable[[], np.recarray],
+        notes: dict[tuple[int, Status], str],
     ) -> "Result":
         variables, (x, cost, grad_norm, status, egrad) = objective.variables, outcome
         codes = np.broadcast_to(status, variables.batch_shape)
         statuses = [_STATUSES[code] for code in codes.ravel().tolist()]
-        messages = [code.message for code in statuses]
+        messages = [notes.get(pair) or pair[1].message for pair in enumerate(statuses)]
         return cls(
             x=variables.to_user(x),
             fun=for_user(variables, cost),
@@ -140,7 +152,8 @@ class Result:
         if isinstance(self.status, list):
             tally = {code: self.status.count(code) for code in sorted(set(self.status))}
             status = ", ".join(f"{count} {code.name}" for code, count in tally.items())
-            message = " ".join(code.message for code in tally if code or len(tally) == 1)
+            last = dict(zip(self.status, self.message, strict=True))
+            message = " ".join(last[code] for code in tally if code or len(tally) == 1)
         else:
             status, message = self.status.name, self.message
         rows = {"method": self.method, "status": status, "message": message}

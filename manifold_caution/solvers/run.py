@@ -11,17 +11,14 @@ from torch import Tensor
 
 from .._arguments import require
 from .._settings import clock, exact_convolutions, one_thread, step_settings
-from ..problems.differences import OutOfTime
-from ..problems.objective import Differentiable, Objective, PerProblem
+from ..problems.objective import Halted, Objective, PerProblem
 from ..problems.variables import Variables
-from .loop import Outcome, Solve
-from .options import METHODS, Options
-from .result import HISTORY, Result
-from .state import FINISHED
-from .status import Status
+from .options import Options
+from .result import HISTORY, Outcome, Result
+from .second_order.certificate import Verdict
+from .status import STATIONARY, Status, flat_message
 
-_NAMES = {method.code: name for name, method in METHODS.items()}
-_UNFINISHED = (Status.RUNNING, Status.MAX_TIME, Status.INTERRUPTED, Status.NOT_FINITE)
+_UNFINISHED = {Status.RUNNING, Status.INTERRUPTED, Status.NOT_FINITE}
 """A result with one of these takes its derivatives only if it is asked for them."""
 
 
@@ -59,85 +56,124 @@ def prepare(
 
 
 class Run:
-    """One call to `minimize` or `least_squares`.
+    """One call to `minimize` or `least_squares`, from the point `x0` of the manifold.
 
     Attributes:
         method: The name of the method that has taken the latest step.
         nit: Each problem's iterations so far.
         halted: Why all problems must stop at once, if they must.
-        last: The best point so far, for the result of an interrupted run.
+        last: The best point so far, for the result of a run that is cut short.
     """
 
     def __init__(
         self,
         objective: Objective,
+        x0: Tensor,
         options: Options,
         callback: Callable | None,
         bar: Any,
         result_type: type[Result] = Result,
     ) -> None:
         self.objective, self.variables, self.options = objective, objective.variables, options
-        self.maxiter, self.tol = options.maxiter, options.tol
-        self.asked, self.adapts, self.method = options.asked, options.adapts, options.name
+        self.x0, self.maxiter, self.tol, self.method = (
+            x0,
+            options.maxiter,
+            options.tol,
+            options.name,
+        )
         self.callback, self.bar, self._result_type = callback, bar, result_type
+        self.is_watched = callback is not None or bar is not None
         self._wants_result = callback is not None and _takes_result(callback)
-        self.nit: PerProblem = np.zeros(self.variables.batch_shape, int)[()]
+        shape = self.variables.batch_shape
+        self.nit: PerProblem = np.zeros(shape, int)[()]
         self.halted: Status | None = None
         self.last: Outcome | None = None
-        self._rows = np.full(
-            (math.prod(self.variables.batch_shape), 128, len(HISTORY.descr)), np.nan
-        )
-        self._evaluations_for_others = np.zeros(self.variables.batch_shape, int)
-        """The evaluations that were made for other problems, after each had finished."""
+        self._rows = np.full((math.prod(shape), 128, len(HISTORY.descr)), np.nan)
+        self._counts = np.zeros((2, *shape), int)
+        """The evaluations and gradients by the time that each problem ended, or zero."""
+        self._notes: dict[tuple[int, Status], str] = {}
+        self._maxfev = options.maxfev(2 * self.variables.length * objective.is_differenced)
         self._started = clock()
 
-    def guarded(self, x: Tensor, solve: Callable[[], Result]) -> Result:
-        """Return the result of solving from `x`, or the best so far if time runs out.
+    def guarded(self, solve: Callable[[], Result]) -> Result:
+        """Return the result of the solve, or the best so far if its budget runs out.
 
         A KeyboardInterrupt goes on its way, with that best result on it.
         """
-        self.objective.deadline = self._started + self.options.max_time
+        self.objective.check = self._check_budget
         try:
-            self.objective.check_invariance(x)
+            self.objective.check_invariance(self.x0)
             return solve()
         except KeyboardInterrupt as interrupt:
             last = self.last and self.last._replace(status=Status.INTERRUPTED)
             interrupt.result = last and self.result(last)  # type: ignore[attr-defined]
             raise
-        except OutOfTime:  # in the middle of a differenced gradient
-            last = self.last or Outcome(x, self.objective.value(x), np.nan, Status.MAX_TIME)
+        except Halted as halt:
+            last = self.last or Outcome(self.x0, self.objective.value(self.x0), np.nan)
             self.start(last.cost, last.grad_norm)
-            return self.result(last._replace(status=Status.MAX_TIME))
+            return self.result(last._replace(status=halt.status))
         finally:
-            self.objective.deadline = np.inf  # the result may yet be asked for its jac
+            self.objective.check = lambda: None  # the result may yet be asked for its jac
+
+    def check(self) -> None:
+        """Raise `Halted` if the run must stop. The start is always evaluated."""
+        if self.objective.njev:
+            self._check_budget()
+
+    def _check_budget(self) -> None:
+        if self.halt() is not None:
+            raise Halted(self.halted)
 
     def halt(self) -> Status | None:
-        """Look at the clock, and return why the run must stop, if it must."""
-        if self._elapsed() >= self.options.max_time:
+        """Look at the clock and the counts, and return why the run must stop, if it must."""
+        if max(self.objective.nfev, self.objective.njev) >= self._maxfev:
+            self.halted = self.halted or Status.MAX_ITERATIONS
+        if self.options.max_time < math.inf and self.elapsed() >= self.options.max_time:
             self.halted = self.halted or Status.MAX_TIME
         return self.halted
 
-    def _elapsed(self) -> float:
+    def elapsed(self) -> float:
         return clock() - self._started
 
-    def _reserve(self, iterations: int) -> None:
-        """Make room in the history for that many more."""
-        if (needed := int(np.max(self.nit)) + iterations + 1) > self._rows.shape[1]:
-            self._rows = np.pad(self._rows, ((0, 0), (0, needed), (0, 0)), constant_values=np.nan)
+    def count_evaluations(self, ended: PerProblem) -> None:
+        """Note that later evaluations are not for these problems."""
+        for row, count in enumerate((self.objective.nfev, self.objective.njev)):
+            self._counts[row] = np.where(ended, count, self._counts[row])
 
-    def _write(self, selected: PerProblem, **columns: PerProblem) -> None:
+    def explain(self, verdict: Verdict, ended: PerProblem, flat: np.ndarray) -> None:
+        """Keep what the certificate has found, for the messages of the problems that have ended."""
+        found = verdict.findings
+        is_partial = np.ravel(~found.is_searched)
+        for problem in np.flatnonzero(ended).tolist():
+            self._notes[problem, Status.CONVERGED] = STATIONARY * bool(is_partial[problem])
+        for problem in np.flatnonzero(ended & (verdict.status == Status.FLAT)).tolist():
+            level = flat[verdict.plateau.reshape(-1, len(flat))[problem]]
+            self._notes[problem, Status.FLAT] = flat_message(self.variables.names(level))
+
+    # The history.
+
+    def reserve(self, nit: PerProblem, iterations: int) -> np.ndarray:
+        """Return the history, with room for that many iterations after `nit`."""
+        if (needed := int(nit.max()) + iterations + 1) > self._rows.shape[1]:
+            self._rows = np.pad(self._rows, ((0, 0), (0, needed), (0, 0)), constant_values=np.nan)
+        return self._rows
+
+    def write(self, selected: PerProblem, **columns: PerProblem) -> None:
         """Write into the latest row of some problems."""
-        chosen = np.flatnonzero(selected)
+        chosen, names = np.flatnonzero(selected), HISTORY.names or ()
+        rows = self.nit.ravel()[chosen]
         for name, values in columns.items():
-            place = chosen, np.ravel(self.nit)[chosen], (HISTORY.names or ()).index(name)
-            self._rows[place] = np.broadcast_to(values, self.variables.batch_shape).ravel()[chosen]
+            values = values[chosen] if np.ndim(values) else values
+            self._rows[chosen, rows, names.index(name)] = values
+
+    def norm_at_least_cost(self) -> PerProblem:
+        rows = np.nan_to_num(self._rows[..., 0], nan=np.inf).argmin(1)
+        return self._rows[np.arange(len(rows)), rows, 1].reshape(self.variables.batch_shape)[()]
 
     def start(self, cost: PerProblem, grad_norm: PerProblem) -> None:
         """Write the history's first row, unless there is one."""
-        if np.isnan(self._rows[:, 0, 3]).all():
-            self._write(
-                self.nit == 0, cost=cost, grad_norm=grad_norm, step=0.0, time=self._elapsed()
-            )
+        if np.isnan(self._rows[0, 0, 3]):
+            self.write(self.nit == 0, cost=cost, grad_norm=grad_norm, step=0.0, time=self.elapsed())
 
     def advance(
         self,
@@ -147,16 +183,15 @@ class Run:
         step: PerProblem,
         selected: PerProblem,
     ) -> None:
-        """Count an iteration that was not taken by `descend`, and show it to the observers."""
-        self._reserve(1)
+        """Count an iteration of the selected problems."""
+        self.reserve(self.nit, 1)
         self.nit = self.nit + selected
-        self._write(
-            selected, cost=cost, grad_norm=grad_norm, step=step, time=self._elapsed(), kept=1.0
-        )
-        self._show(Outcome(x, cost, grad_norm, Status.RUNNING))
-        self.halt()
+        self.write(selected, grad_norm=grad_norm, step=step, time=self.elapsed(), kept=1.0)
+        self.show(Outcome(x, cost, grad_norm), selected)
 
-    def _show(self, now: Outcome) -> None:
+    def show(self, now: Outcome, selected: PerProblem) -> None:
+        """Record the cost after an iteration, and show it to the observers."""
+        self.write(selected, cost=now.cost)
         if self.bar is not None:
             shown = {"cost": np.nanmin(now.cost), "gradient": np.nanmax(now.grad_norm)}
             self.bar.set_postfix(**shown, refresh=False)
@@ -168,71 +203,6 @@ class Run:
                 self.callback(self.variables.to_user(now.x))
         except StopIteration:
             self.halted = Status.CALLBACK
-
-    def descend(
-        self, cost: Differentiable, x: Tensor, wanted: PerProblem, *, goal: PerProblem | None = None
-    ) -> Outcome:
-        """Minimize `cost` from `x` in the `wanted` problems, without constraints.
-
-        With a `goal`, stop at that norm of the gradient, without the stopping test.
-        """
-        settings = {"nit": self.nit}
-        if goal is not None:
-            settings |= {"has_goal": True, "goal": goal}
-        if cost is not self.objective:
-            settings["adapts"] = False  # a penalty on inequalities has no second derivative
-        solve = Solve(cost, x, wanted, self.options, settings)
-        try:
-            self._iterate(solve, wanted)
-        except OutOfTime:
-            self.halted = Status.MAX_TIME
-            if not solve.has_started:
-                value = self.objective.value(x)
-                self.start(value, np.nan)
-                return Outcome(x, value, np.nan * value, self.halted, x * np.nan)
-        except KeyboardInterrupt:
-            if cost is self.objective and solve.has_started:
-                self.nit, self.last = (
-                    solve.geometry.field("nit").copy()[()],
-                    solve.outcome(best=True),
-                )
-                self._write(wanted, cost=self.last.cost, grad_norm=self.last.grad_norm)
-            raise
-        field = solve.geometry.field
-        self.nit, self.method = field("nit").copy()[()], _NAMES[solve.states["method"].max()]
-        self._evaluations_for_others += field("nfev").max() - field("nfev")
-        uphill = self.halted is Status.MAX_TIME or field("watchdog_steps").any()
-        if not uphill or cost is not self.objective:
-            return solve.outcome(self.halted)
-        best = solve.outcome(self.halted, best=True)
-        self._write(wanted, cost=best.cost, grad_norm=best.grad_norm)
-        return best
-
-    def _iterate(self, solve: Solve, wanted: PerProblem) -> None:
-        user_cost = getattr(solve.cost, "user_cost", None)
-        observed = self.callback is not None or self.bar is not None or user_cost is not None
-        max_time, nit = self.options.max_time, solve.geometry.field("nit")
-        evaluated, room = False, 0  # the rows that are left in the history
-        unseen = wanted & (self.nit == 0)
-        while True:
-            if room < 8:  # one call to `advance` counts fewer iterations than that
-                self.nit, room = self.nit if observed else nit.copy()[()], 100
-                self._reserve(room)
-            now, room = self._elapsed(), room - 1
-            pending = solve.advance(self._rows, evaluated, now)
-            if observed and solve.has_started and ((moved := nit > self.nit) | unseen).any():
-                self.nit, here = nit.copy()[()], solve.outcome()
-                if user_cost is not None:
-                    here = here._replace(cost=user_cost(here.x))
-                    self._write(moved | unseen, cost=here.cost)
-                unseen = np.False_
-                if moved.any():
-                    self._show(here._replace(status=Status.RUNNING))
-            if now >= max_time and solve.has_started:
-                self.halted = self.halted or Status.MAX_TIME
-            if pending == FINISHED or self.halted is not None:
-                return
-            evaluated = solve.serve(pending)
 
     def result(self, outcome: Outcome) -> Result:
         rows, nit, batch_shape = self._rows, np.ravel(self.nit).copy(), self.variables.batch_shape
@@ -246,17 +216,21 @@ class Run:
             return columns.reshape(len(count), *batch_shape).view(np.recarray)
 
         # Later, the function may have changed, as a closure in a loop does.
-        if not np.isin(outcome.status, _UNFINISHED).all():
-            outcome = outcome._replace(
-                egrad=self.objective.final_gradient(outcome.x, outcome.egrad)
-            )
-        counts = (self.objective.nfev, self.objective.njev)
+        if (
+            self.halted is not Status.MAX_TIME
+            and not set(np.ravel(outcome.status).tolist()) <= _UNFINISHED
+        ):
+            self.objective.check = lambda: None
+            egrad = self.objective.final_gradient(outcome.x, outcome.egrad)
+            outcome = outcome._replace(egrad=egrad)
         nfev, njev = (
-            np.maximum(count - self._evaluations_for_others, min(count, 1)) for count in counts
+            np.where((own > 0) & (own < own.max()), own, total)
+            for own, total in zip(
+                self._counts, (self.objective.nfev, self.objective.njev), strict=True
+            )
         )
-        return self._result_type.of(
-            self.objective, outcome, self.nit, nfev, njev, self.method, history
-        )
+        facts = self.nit, nfev, njev, self.method, history, self._notes
+        return self._result_type.of(self.objective, outcome, *facts)
 
 
 def _takes_result(callback: Callable) -> bool:

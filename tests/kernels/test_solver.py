@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import manifold_caution as mc
-from manifold_caution.solvers.geometry import TorchGeometry
+from manifold_caution.solvers.first_order.vectors import TorchVectors
 from tests.zoo import F64
 
 
@@ -31,9 +31,9 @@ def test_fused_iterations_equal_the_plain_ones(method, batch, manifold, shape, m
         return (weights * squares).flatten(int(batch)).sum(-1)
 
     options = {"memory": 3} if method == "lbfgs" else {}
-    settings = {"method": method, "batch": batch, "maxiter": 6}
+    settings = {"method": method, "batch": batch, "maxiter": 6, "mask": None}
     plain = mc.minimize(fun, x0, manifold, options=options | {"fused": False}, **settings)
-    monkeypatch.delattr(TorchGeometry, "trial_points")  # so that torch cannot stand in
+    monkeypatch.delattr(TorchVectors, "try_steps")  # so that torch cannot stand in
     fused = mc.minimize(fun, x0, manifold, options=options, **settings)
     np.testing.assert_allclose(fused.x, plain.x, atol=1e-8)
     np.testing.assert_allclose(fused.history.cost, plain.history.cost, rtol=1e-9, atol=1e-15)
@@ -41,7 +41,7 @@ def test_fused_iterations_equal_the_plain_ones(method, batch, manifold, shape, m
 
 @pytest.mark.parametrize("dtype", [F64, torch.float32])
 def test_a_product_with_flat_and_complex_variables_is_compiled(dtype, monkeypatch):
-    monkeypatch.delattr(TorchGeometry, "trial_points")
+    monkeypatch.delattr(TorchVectors, "try_steps")
     target = mc.Rotations().random(3, 3, dtype=dtype).data
     x0 = (
         torch.eye(3, dtype=dtype),

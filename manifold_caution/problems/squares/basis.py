@@ -186,7 +186,7 @@ class Basis:
 
     def step(self, z: np.ndarray) -> Tensor:
         """Return the step for these values of the unknowns, in the tangent space's coordinates."""
-        return self.point.each("coordinates", self.tensor(self.vectors @ z))
+        return self.point.coordinates(self.tensor(self.vectors @ z))
 
     def magnitudes(self) -> np.ndarray:
         """Return the change in each unknown that would change its entry or its point altogether."""

@@ -97,7 +97,7 @@ class SumOfSquares(Objective):
         self._last = self.start, self.form.flatten(output).detach()
         self._linearized: Linearization | None = None
         self.unknowns = Unknowns(variables, self.start, self.is_differenced)
-        self._steps = Steps()
+        self.steps = Steps()
         self._has_products = self.is_derived
         self._groups: Any = None
         """The groups on which each residual depends, if that was searched for and is sparse."""
@@ -211,10 +211,10 @@ class SumOfSquares(Objective):
 
     def _difference(self, basis: Basis, centre: Array) -> DifferenceProducts:
         def values(y: Tensor) -> Array:
-            self._check_time()
+            self.check()
             return on_host(self.form.flatten(self._call(self.variables.to_user(y))))
 
-        return DifferenceProducts(basis, values, centre, self._steps, self.eps)
+        return DifferenceProducts(basis, values, centre, self.steps, self.eps)
 
     def _assemble(self, products: AutogradProducts | DifferenceProducts) -> Any:
         """Return the Jacobian, with its pattern widened if a branch of `fun` has changed it."""

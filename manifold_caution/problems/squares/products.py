@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..differences import RETUNINGS, WIDEST, Lengths, Stencil, first_shares, measure_noise, retuned
+from ..differences import RETUNINGS, WIDEST, Limits, Stencil, measure_noise, retuned
 from ..point import on_host
 from .basis import Basis
 from .sparsity import Compression
@@ -104,12 +104,14 @@ class Steps:
 
     Attributes:
         shares: Each unknown's step, as a share of its scale.
+        units: Those of the flat entries, once a solver has measured them.
         noise: Each residual's noise.
         measured_at: The residuals' norm when that was measured.
     """
 
     def __init__(self) -> None:
         self.shares: Any = None
+        self.units: Array | None = None
         self.noise, self.measured_at = np.zeros(1), np.nan
 
 
@@ -127,9 +129,9 @@ class DifferenceProducts:
         self._basis, self._values, self._centre = basis, values, centre
         self._steps, self._eps = steps, eps
         slots = basis.unknowns.slots
-        self._lengths = Lengths(*(least[slots] for least in Lengths.at(basis.chart, eps)))
+        self._limits = Limits(*(part[slots] for part in Limits.at(basis.chart, eps, steps.units)))
         if steps.shares is None:
-            steps.shares = first_shares(basis.chart, eps)[slots]
+            steps.shares = self._limits.first
         size = float(np.linalg.norm(centre))
         if not steps.measured_at / 10 <= size <= steps.measured_at * 10:
             steps.noise = measure_noise(
@@ -194,7 +196,10 @@ class DifferenceProducts:
 
     def errors(self, matrix: Any, u: Array) -> Array:
         """Return the error that noise and truncation leave in each entry of `u` @ `matrix`."""
-        noise = column_norms(matrix != 0, (self._error() * u) ** 2) * self._inverse_widths
+        noise = column_norms(matrix != 0, (self._error() * u) ** 2)
+        # A column of zeros may be one whose change was lost in the rounding.
+        noise = np.where(column_norms(matrix) > 0, noise, abs(self._error() * u).max())
+        noise = noise * self._inverse_widths
         return noise + self._truncation * column_norms(matrix, u * u)
 
     def matrix(self, compression: Compression) -> Any:
@@ -205,7 +210,7 @@ class DifferenceProducts:
             noise = column_norms(rises != 0, self.noise**2)
             noise = np.where(noise > 0, noise, self.noise.max())
             norms, before = (column_norms(rises), column_norms(seconds)), self._steps.shares
-            shares = retuned(before, self._lengths, *norms, noise, self._eps)[0]
+            shares = retuned(before, self._limits, *norms, noise, self._eps)[0]
             longest = np.where(np.isfinite(norms[0]), longest, shares)
             shares = np.minimum(shares, longest)
             if not remaining or (shares == before).all():

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..second_order.spectrum import Spectrum
 from .model import Array
 from .subproblem import EPS
 
@@ -19,6 +20,17 @@ class DampedBFGS:
     def guess(cls, gradient: Array) -> "DampedBFGS":
         """Start from the multiple of the identity whose unconstrained step has length 1."""
         return cls(np.eye(len(gradient)) * (np.linalg.norm(gradient) or 1.0), is_guess=True)
+
+    @classmethod
+    def measured(cls, spectrum: Spectrum | None, estimate: Array) -> "DampedBFGS":
+        """Take the measured curvature on its face, made positive, and the greatest across it."""
+        if spectrum is None:
+            return cls(estimate, is_guess=False)
+        axes, values = spectrum.axes, np.maximum(abs(spectrum.curvatures), spectrum.errors)
+        largest = values.max() or estimate.diagonal().max()
+        values = np.maximum(values, len(estimate) * EPS * largest)
+        across = np.eye(len(estimate)) - axes.T @ axes
+        return cls(definite(axes.T * values @ axes + largest * across), is_guess=False)
 
     def update(self, transport: Array, s: Array, y: Array) -> None:
         """Take in a step `s` from the old space, and a change of gradient `y` in the new one."""

@@ -22,6 +22,8 @@ class Terms(NamedTuple):
 class Lagrangian(Differentiable):
     """The cost plus Σ (w/2·e² − λ·e) over the errors e."""
 
+    is_users = False
+
     def __init__(self, objective: Objective, rows: ConstraintSet, x: Tensor) -> None:
         self.objective, self.rows, self.variables = objective, rows, objective.variables
         self.multipliers = x.new_zeros(*self.variables.batch_shape, rows.count)
@@ -48,6 +50,12 @@ class Lagrangian(Differentiable):
     def gradient(self, x: Tensor) -> Tensor:
         values, pullback = self.rows.linearize(x)
         return self.objective.gradient(x) - pullback(self.terms(values).multipliers)
+
+    def value(self, x: Tensor) -> PerProblem:
+        return self.objective.value(x) + self._penalty(self.terms(self.rows.values(x)))
+
+    def shown(self, x: Tensor, cost: PerProblem) -> PerProblem:
+        return self.user_cost(x)
 
     def user_cost(self, x: Tensor) -> PerProblem:
         """Return the user's cost at a point, from the last evaluations if it is among them."""

@@ -5,6 +5,7 @@ All of it is dense, in NumPy and in double precision. The basis is scaled so tha
 """
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import scipy.linalg
@@ -13,11 +14,12 @@ from torch import Tensor
 
 from ...manifolds import TangentSpace
 from ...manifolds.linalg import real_view
-from ...problems.bounds import is_box
 from ...problems.constraints import NOISE_MARGIN, PERTURBATION_UNITS, ConstraintSet, rounding_scales
 from ...problems.objective import Objective
 from ...problems.point import Point, on_host
 from ...problems.variables import Block
+from ..second_order.chart import AIM
+from .units import flat_units
 
 Array = np.ndarray
 
@@ -25,9 +27,9 @@ Array = np.ndarray
 class Problem:
     """A cost and its rows: first the constraints', and then one for each bound of a `Box`."""
 
-    def __init__(self, objective: Objective, constraints: ConstraintSet) -> None:
+    def __init__(self, objective: Objective, constraints: ConstraintSet, start: Tensor) -> None:
         self.objective, self.constraints = objective, constraints
-        self.variables = objective.variables
+        self.variables, self.start = objective.variables, on_host(start)
         self.low, self.high = on_host(constraints.low), on_host(constraints.high)
         self.is_free = self.low < self.high
         lower, upper = (
@@ -40,6 +42,16 @@ class Problem:
         self.is_equality = np.zeros_like(self.is_bound)
         self.is_equality[~self.is_bound] = ~constraints.is_inequality.numpy(force=True)
         self.is_differenced = constraints.is_differenced or objective.differences is not None
+        self.flat = self.variables.flat[self.is_free[self.variables.flat]]
+        """The coordinates of the flat entries that can move, each of which is an axis of a model."""
+        self.units: Any = None
+        self.measure_units(start)
+
+    def measure_units(self, x: Tensor) -> None:
+        start = torch.from_numpy(self.start).to(x)
+        self.units = flat_units(self.objective, self.constraints, x, start, self.units)
+        self.objective.learn_units(self.units)
+        self.constraints.learn_units(self.units)
 
     @property
     def eps(self) -> float:
@@ -74,6 +86,10 @@ class Sample:
             return float(cost)
         return float(objective.value(self.x))
 
+    @cached_property
+    def jacobian(self) -> Array:
+        return on_host(self.problem.constraints.jacobian(self.x))
+
     def egrad(self) -> Array:
         if self.known_egrad is None:
             self.known_egrad = self.problem.objective.gradient(self.x)
@@ -98,7 +114,7 @@ class Model:
         rounding = on_host(rounding_scales(problem.variables, self.x))
         self.point = Point(problem.variables, self.x)
         frames = [
-            _frame(block, space, problem.is_free[block.span])
+            _frame(block, space, problem.is_free[block.span], problem.units[block.span])
             for block, space in zip(problem.variables.blocks, self.point.spaces, strict=True)
         ]
         bases, vectors, scales, flags = zip(*frames, strict=True)
@@ -106,8 +122,11 @@ class Model:
         self.is_flat = np.concatenate(flags)
         self.directions = scipy.linalg.block_diag(*vectors) * self.scales
         self.egrad, differences = sample.egrad(), problem.objective.differences
-        self.difference_error = 0.0 if differences is None else float(differences.error)
-        rows = on_host(problem.constraints.jacobian(self.x))
+        errors = 0 * self.egrad if differences is None else differences.errors
+        self.gradient_errors = errors @ abs(self.basis) * self.scales
+        sizes = abs(on_host(self.x)) @ abs(self.basis) / self.scales
+        self.magnitudes = np.where(self.is_flat, sizes, 1)
+        rows = sample.jacobian
         rows[np.isinf(sample.values[~problem.is_bound])] = 0
         self.gradient = self.egrad @ self.directions
         bounds = problem.bound_signs[:, None] * self.directions[problem.bounded]
@@ -121,15 +140,46 @@ class Model:
         self.noise = np.r_[noise, np.zeros(len(bounds))]
         self.units = np.linalg.norm(self.jacobian, axis=1)
         amplified = problem.eps ** (-1 / 3) if problem.constraints.is_differenced else 1
-        self.gradient_noise = amplified * len(self.scales) ** 0.5 * self.noise
+        # Rounding x leaves a value uncertain in proportion to x's size, but not a slope.
+        size = self.magnitudes.max(initial=1) ** (1 / 3 if amplified > 1 else 1)
+        self.slope_noise = amplified * self.noise / size
+        self.gradient_noise = len(self.scales) ** 0.5 * self.slope_noise
         self.units[self.units <= NOISE_MARGIN * self.gradient_noise] = 0
         self.jacobian[self.units == 0] = 0
         self._terms = float(abs(self.egrad) @ rounding)
+
+    def rescaled(self) -> "Model":
+        """Return the model in the problem's present units, with its rows' noise measured."""
+        problem, sample = self.problem, self.sample
+        model = Model(Sample(problem, self.x, sample.values) if problem.is_differenced else sample)
+        values = torch.from_numpy(sample.values[~problem.is_bound]).to(self.x)
+        measured = on_host(problem.constraints.noise(self.x, values))
+        model.noise[: len(measured)] = np.maximum(model.noise[: len(measured)], measured)
+        return model
 
     @property
     def cost_noise(self) -> float:
         """What the rounding of x and of the result could add to the cost."""
         return PERTURBATION_UNITS * self.problem.eps * (abs(self.sample.cost) + self._terms)
+
+    @cached_property
+    def negligible_steps(self) -> Array:
+        """The longest step along each axis that calls for the certificate."""
+        come = abs(on_host(self.x) - self.problem.start) @ abs(self.basis) / self.scales
+        lengths = np.where(self.is_flat, np.minimum(np.maximum(self.magnitudes, come), 1), 1)
+        rounding = PERTURBATION_UNITS * self.problem.eps * np.maximum(self.magnitudes, 1)
+        return np.maximum(AIM * lengths, rounding)
+
+    @property
+    def allowances(self) -> Array:
+        """The violation of each row that noise explains, or that a negligible step would mend."""
+        return self.noise + abs(self.jacobian) @ self.negligible_steps
+
+    def is_negligible(self, step: Array) -> bool:
+        return bool((abs(step) <= self.negligible_steps).all())
+
+    def holds(self, values: Array) -> bool:
+        return bool((self.problem.violations(values) <= self.allowances).all())
 
     def lagrangian_gradient(self, multipliers: Array) -> Array:
         return self.gradient - multipliers @ self.jacobian
@@ -145,7 +195,7 @@ class Model:
     def retract(self, step: Array) -> Tensor:
         """Return the point that a step reaches. An entry that reaches a bound is exactly on it."""
         problem, change = self.problem, self.basis @ (self.scales * step)
-        y = self.point.each("retract", torch.from_numpy(change).to(self.x))
+        y = self.point.retract(torch.from_numpy(change).to(self.x))
         slack = PERTURBATION_UNITS * problem.variables.eps * (abs(on_host(self.x)) + abs(change))
         for limit in (problem.constraints.low, problem.constraints.high):
             lands = (abs(on_host(y - limit)) <= slack) & (change != 0)
@@ -166,13 +216,14 @@ class Model:
         return self.scales * (gradient @ self.basis)
 
 
-def _frame(block: Block, space: TangentSpace, is_free: Array) -> tuple[Array, Array, Array, Array]:
+def _frame(
+    block: Block, space: TangentSpace, is_free: Array, units: Array
+) -> tuple[Array, Array, Array, Array]:
     """Return a variable's basis, the same as ambient vectors, its scales, and which are flat."""
     magnitudes = abs(on_host(real_view(space.magnitudes))).ravel()
-    if is_box(block) or block.is_flat:
-        # A scale that is too long costs a few halvings. One that is too short could end the run.
+    if block.is_entrywise:
         basis = np.eye(block.length)[:, is_free]
-        return basis, basis, np.maximum(magnitudes[is_free], 1), np.full(basis.shape[1], True)
+        return basis, basis, units[is_free], np.full(basis.shape[1], True)
     axes = torch.eye(block.length, device="cpu").to(real_view(space.x))
     if block.is_complex:
         axes = torch.view_as_complex(axes.reshape(block.length, -1, 2))

@@ -55,17 +55,14 @@ class Schedule:
 
     Args:
         gradient_size: The norm of the cost's gradient, near the start.
-        point_size: The length of a step that would change the start altogether.
         violation: The start's distance from the constraints.
         eps: The precision of the cost.
     """
 
-    def __init__(
-        self, gradient_size: float, point_size: float, violation: float, eps: float
-    ) -> None:
-        self.point_size, self.eps = point_size, eps
-        # The cost then pulls the first answer beyond a constraint by a tenth of that length.
-        self.penalty = self._first_penalty = 10 * gradient_size / point_size
+    def __init__(self, gradient_size: float, violation: float, eps: float) -> None:
+        self.eps = eps
+        # The cost then pulls the first answer beyond a constraint by a tenth of a unit.
+        self.penalty = self._first_penalty = 10 * gradient_size
         self.status = Status.RUNNING
         self.solves_in_full = False
         """Whether the next round is solved in full, with the final checks."""
@@ -78,12 +75,12 @@ class Schedule:
     @property
     def goal(self) -> float:
         """The gradient norm at which an early round may stop."""
-        return FORCING * self._first_penalty * min(self._error, self.point_size / 10)
+        return FORCING * self._first_penalty * min(self._error, 0.1)
 
     def accepts(self, ended: Round) -> bool:
         """Take in a round, and return whether to keep its point and its multipliers."""
         was_restart, self.restarts = self.restarts, False
-        ran_away = not ended.violation <= max(BLOW_UP * self._violation, self.point_size)
+        ran_away = not ended.violation <= max(BLOW_UP * self._violation, 1)
         if ended.status == Status.DIVERGED or (ran_away and self._goes_on(ended)):
             if ended.status == Status.DIVERGED and ended.meets_tolerance:
                 self.status = Status.DIVERGED
@@ -92,7 +89,7 @@ class Schedule:
                 Status.DIVERGED if ended.status == Status.DIVERGED else Status.INFEASIBLE
             )
             return False
-        is_close = ended.error <= self.eps**0.5 * self.point_size
+        is_close = ended.error <= self.eps**0.5
         self._still_rounds = self._still_rounds + 1 if is_close and not ended.step_length else 0
         if not self._goes_on(ended):
             self.status = ended.status

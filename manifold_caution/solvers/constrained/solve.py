@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from ...problems.bounds import is_box
 from ...problems.constraints import Constraint, ConstraintSet
 from ...problems.objective import Objective
 from ..result import Result, for_user
 from ..run import Run
 from ..status import Status
 from .augmented import solve_augmented
+from .model import Problem
 from .sqp import SQP
 
 MOST_COORDINATES = 200
@@ -24,7 +24,7 @@ def solve_constrained(
     answer = None
     if _suits_sqp(rows, x, run):
         run.method = "sqp"
-        sqp = SQP(objective, rows, x, run)
+        sqp = SQP(Problem(objective, rows, x), x, run)
         answer = sqp.solve()
         status = answer[0].status
         if status in (Status.STALLED, Status.INFEASIBLE) and run.halted is None:
@@ -40,17 +40,17 @@ def solve_constrained(
 
 def _suits_sqp(rows: ConstraintSet, x: Tensor, run: Run) -> bool:
     variables = rows.variables
-    if not run.adapts or variables.batch_shape:
+    if not run.options.adapts or variables.batch_shape:
         return False
     for block, space in zip(variables.blocks, variables.spaces(x), strict=True):
-        if space.kinks() is not None and not is_box(block):
+        if space.kinks() is not None and not block.is_box:
             return False
     if variables.is_masked or run.options.preconditioner is not None:
-        if run.asked is not None:
+        if run.options.asked is not None:
             raise ValueError(
                 '"sqp" takes no mask or preconditioner. Leave out the method, and the augmented '
                 "Lagrangian will use it."
             )
         return False
     is_small = variables.length <= MOST_COORDINATES and rows.count <= MOST_ROWS
-    return is_small or run.asked is not None
+    return is_small or run.options.asked is not None

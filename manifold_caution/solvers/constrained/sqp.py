@@ -1,7 +1,7 @@
 """Sequential quadratic programming on the tangent space (Obara, Okuno and Takeda, 2022).
 
 The line search, the ℓ1 merit function and the second-order correction are those of Nocedal and
-Wright, chapter 18. A quasi-Newton step that is negligible only prompts the test of success, which
+Wright, chapter 18. A quasi-Newton step that is negligible only prompts the certificate, which
 measures the Hessian and asks the same of a Newton step.
 """
 
@@ -9,23 +9,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...problems.constraints import NOISE_MARGIN, ConstraintSet
-from ...problems.objective import Objective
-from ..loop import Outcome
-from ..methods.line_search import C1
+from ...problems.constraints import NOISE_MARGIN
+from ...problems.objective import Halted
+from ..first_order.line_search import C1
+from ..result import Outcome
 from ..run import Run
+from ..second_order.certificate import (
+    FEW_ITERATIONS,
+    RESTART_STEPS,
+    Effort,
+    Verdict,
+    certify,
+    needs_restarts,
+    restarts,
+)
+from ..second_order.ladder import FALL
+from ..second_order.noise import measure_noise
+from ..second_order.products import Hessian
 from ..status import Status
 from . import subproblem
 from .bfgs import DampedBFGS
+from .feasible_set import FeasibleChart, has_wrong_derivatives
 from .model import Array, Model, Problem, Sample
-from .second_order import Curvature, has_wrong_derivatives, rounding_neighbours
 from .subproblem import Step
-from .tolerance import Tolerance
 
 SHORTEST_CUT, LONGEST_CUT = 0.1, 0.5
 """The range in which interpolation may shorten a step (Dennis and Schnabel, 6.3.2)."""
 LONGEST_STEP = 10.0
-"""The most that one step may multiply a flat variable by. On a curved one the limit is 1."""
+"""The longest step of a flat entry, in its units. On a curved one the limit is 1."""
 WEIGHT_MARGIN = 1.5
 """A merit weight over its multiplier. Above 1, the merit function is exact (theorem 17.3)."""
 ELASTIC_PRICE = 100.0
@@ -36,48 +47,55 @@ ITERATIONS, ITERATIONS_PER_AXIS = 200, 20
 """When to give way to the Lagrangian. BFGS needs a few iterations to learn each direction."""
 RIDGE = 1e-4
 """A ridge this high bounds the condition number near eps^(-1/4), which any subproblem survives."""
-RESTORATIONS = 12
-"""Chord steps back to the constraints. From 1/4 away, each gains a factor of about 4."""
+SURVEY_EVERY = 20
+"""The units are measured again after this many iterations, or after a step that was too long."""
 
 
 class SQP:
-    """One run of the method, on a single problem."""
+    """One run of the method, on a single problem. A scout's is unseen, and has no certificate."""
 
-    def __init__(self, objective: Objective, rows: ConstraintSet, x: Tensor, run: Run) -> None:
-        self.problem, self.run = Problem(objective, rows), run
-        sample = Sample(self.problem, x)
-        self._starts_finite = bool(np.isfinite(sample.cost))
+    def __init__(self, problem: Problem, x: Tensor, run: Run, is_scout: bool = False) -> None:
+        self.problem, self.run, self._is_scout = problem, run, is_scout
+        sample = Sample(problem, x)
+        is_finite = bool(np.isfinite(sample.cost))
         self.here = Model(sample)
+        self.is_finite = is_finite and self.here.is_finite
         self.bfgs = DampedBFGS.guess(self.here.gradient)
         self.multipliers, self.weights = np.zeros((2, len(sample.values)))
-        self.tolerance = Tolerance(self.here)
-        self._measured_noise = 0.0
+        self._measured_noise, self._had_effect = 0.0, self.here.egrad != 0
         self._stagnant_steps = self._failed_tests = 0
+        self._has_outgrown_units = False
 
     def solve(self) -> tuple[Outcome, Tensor]:
         """Return the outcome and the constraints' multipliers."""
         self.run.start(self.here.sample.cost, self.here.grad_norm(self.multipliers))
-        status = (
-            self._iterate() if self._starts_finite and self.here.is_finite else Status.NOT_FINITE
-        )
-        if status in (Status.CONVERGED, Status.STALLED) and has_wrong_derivatives(self.here):
-            status = Status.WRONG_GRADIENT
+        most = ITERATIONS + ITERATIONS_PER_AXIS * len(self.here.scales)
+        try:
+            status = self._iterate(most) if self.is_finite else Status.NOT_FINITE
+            is_judged = status in (Status.CONVERGED, Status.STALLED, Status.NOT_SMOOTH)
+            if is_judged and has_wrong_derivatives(self.here):
+                status = Status.WRONG_GRADIENT
+        except Halted as halt:
+            status = halt.status
         multipliers = torch.from_numpy(self.multipliers[~self.problem.is_bound])
         return self._outcome(status), multipliers.to(self.here.x)
 
     def is_feasible(self) -> bool:
-        return self.tolerance.holds(self.here.sample.values)
+        return self.here.holds(self.here.sample.values)
 
-    def _iterate(self) -> Status:
-        largest_scale = max(self.here.scales.max(initial=1), 1) / self.problem.eps**2
-        for _ in range(ITERATIONS + ITERATIONS_PER_AXIS * len(self.here.scales)):
-            self.run.last = self._outcome(Status.RUNNING)
-            if self.run.halted is not None:
-                return self.run.halted
-            if self.here.scales.max(initial=1) > largest_scale:
+    def _iterate(self, most: int) -> Status:
+        size = max(float(self.here.x.abs().max()), self.problem.units.max(), 1)
+        for count in range(1, most + 1):
+            if not self._is_scout:
+                self.run.last = self._outcome(Status.RUNNING)
+            if (halted := self.run.halt()) is not None:
+                raise Halted(halted)
+            if self.here.x.abs().max() > size / self.problem.eps**2:
                 return Status.DIVERGED if self.is_feasible() else Status.INFEASIBLE
-            status = self._take_step()
-            if status != Status.RUNNING:
+            if not self._is_scout and (count % SURVEY_EVERY == 0 or self._has_outgrown_units):
+                self._measure_units()
+            self._has_outgrown_units = False
+            if (status := self._take_step()) != Status.RUNNING:
                 return status
         return Status.STALLED
 
@@ -87,12 +105,12 @@ class SQP:
             return self._take_elastic_step()
         self.multipliers = found.multipliers
         if self._is_small(found) or self._stagnant_steps >= PATIENCE:
-            return self._test(found)
+            return self._test()
         if self._is_out_of_iterations():
             return Status.MAX_ITERATIONS
         if self._search(found):
             return Status.RUNNING
-        return self._test(found) if self._is_near() else self._take_elastic_step()
+        return self._test() if self._is_near() else self._take_elastic_step()
 
     def _subproblem(self) -> Step | None:
         """Return the step, or None if no step within reach meets the linearized constraints."""
@@ -120,11 +138,7 @@ class SQP:
         row_sizes = np.maximum(here.units, self.problem.violations(here.sample.values))
         prices = np.where(row_sizes > 0, price / row_sizes, 0)
         found = subproblem.solve_elastic(here, self.bfgs.matrix, here.sample.values, prices)
-        if (
-            found is None
-            or self.tolerance.is_negligible(found.step)
-            or self._stagnant_steps >= PATIENCE
-        ):
+        if found is None or self.here.is_negligible(found.step) or self._stagnant_steps >= PATIENCE:
             return Status.INFEASIBLE
         self.weights = np.maximum(prices, abs(found.multipliers))
         self.multipliers = found.multipliers
@@ -167,6 +181,7 @@ class SQP:
             rise = self._merit(trial) - merit if is_allowed else np.inf
             if -np.inf < rise <= C1 * t * slope + noise and self._move(trial, move):
                 self._note_gain(-rise > noise)
+                self._has_outgrown_units = abs(move).max() > LONGEST_STEP / 2
                 return True
             if t == 1 and correction is None and not is_elastic:
                 correction = self._correction(step, trial)
@@ -174,7 +189,7 @@ class SQP:
                     continue
             cut = -slope * t / (2 * (rise - slope * t)) if np.isfinite(rise) else LONGEST_CUT
             t *= min(cut, LONGEST_CUT) if cut > SHORTEST_CUT else SHORTEST_CUT
-            if self.tolerance.is_negligible(t * step) or (
+            if self.here.is_negligible(t * step) or (
                 is_allowed and -slope * t < noise and t < SHORTEST_CUT
             ):
                 return False
@@ -190,20 +205,27 @@ class SQP:
             return None
         return found.step - step
 
-    def _move(self, sample: Sample, step: Array) -> bool:
+    def _move(self, sample: Sample, step: Array | None) -> bool:
         """Make the sample the current point, unless its derivatives are not finite."""
         here, there = self.here, Model(sample)
         if not there.is_finite:
             return False
-        if len(there.scales) == len(here.scales):
+        if step is not None and len(there.scales) == len(here.scales):
             transport = here.transport(there)
             before = np.linalg.solve(transport.T, here.lagrangian_gradient(self.multipliers))
             self.bfgs.update(transport, step, there.lagrangian_gradient(self.multipliers) - before)
         else:
             self.bfgs = DampedBFGS.guess(there.gradient)
-        self.here, self.tolerance = there, Tolerance(there, self.tolerance)
-        length = float(np.linalg.norm(here.scales * step))
-        self.run.advance(there.x, sample.cost, there.grad_norm(self.multipliers), length, np.True_)
+        self.here = there
+        if not self._is_scout:
+            length = (
+                here.point.length(here.point.difference(there.x))
+                if step is None
+                else np.linalg.norm(here.scales * step)
+            )
+            self.run.advance(
+                there.x, sample.cost, there.grad_norm(self.multipliers), length, np.True_
+            )
         return True
 
     def _note_gain(self, is_measurable: bool) -> None:
@@ -211,136 +233,97 @@ class SQP:
         if is_measurable:
             self._failed_tests, self._measured_noise = 0, 0.0
 
-    # The test of success.
+    # The certificate.
 
-    def _test(self, estimate: Step) -> Status:
-        """Measure the Hessian. Succeed if neither a Newton step nor negative curvature gains."""
-        here, lengths = self.here, self.tolerance.lengths
-        self._stagnant_steps = 0
-        self._failed_tests += 1
-        if self._failed_tests > PATIENCE:
-            return Status.STALLED
-        curvature = Curvature(here, estimate.multipliers, self._held(estimate), lengths)
-        self.bfgs = DampedBFGS(curvature.convexified(self.bfgs.matrix), is_guess=False)
-        measured, newton = self.bfgs.matrix, self._subproblem()
-        if newton is None:
+    def _test(self) -> Status:
+        """Ask the certificate. If it is not satisfied, go on with the Hessian that it measured."""
+        if self._is_scout:
+            return Status.CONVERGED
+        self._measure_units()
+        here, run, is_final = self.here, self.run, np.bool_(self._failed_tests >= PATIENCE)
+        self._stagnant_steps, self._failed_tests = 0, self._failed_tests + 1
+        chart, flat = FeasibleChart(here), self.problem.flat
+        noise, restoration = measure_noise(chart, np.True_), chart.restoration()
+        self._measured_noise, self.multipliers = NOISE_MARGIN * noise.cost, chart.multipliers
+        hessian = Hessian(chart, noise, self.bfgs.matrix.max(initial=0), is_exact=False)
+        effort = Effort(True, run.options.screen_steps, run.options.max_inner)
+        meets_tol = (
+            run.tol is not None and here.grad_norm(chart.multipliers) <= self._tightened_tol()
+        )
+        is_on_face = self.is_feasible() and chart.is_negligible(restoration, bool(is_final))
+        verdict = certify(
+            hessian, effort, np.True_, np.bool_(meets_tol), is_final, self._had_effect[flat]
+        )
+        self.bfgs = DampedBFGS.measured(verdict.findings.spectrum, self.bfgs.matrix)
+        better = chart.restore(verdict.step) if verdict.is_refuted else None
+        is_over = verdict.status != Status.RUNNING and (is_on_face or is_final)
+        if is_on_face and verdict.status in (Status.CONVERGED, Status.STALLED):
+            better = self._restart(chart, verdict)
+        if better is not None and verdict.status != Status.NOT_SMOOTH:
+            return self._jump(better)
+        if is_over:
+            run.explain(verdict, np.True_, flat)
+            if verdict.status == Status.CONVERGED and is_on_face:
+                self._finish(verdict.step + restoration)
+            return Status(verdict.status) if is_on_face else Status.STALLED
+        if self._is_out_of_iterations():
+            return Status.MAX_ITERATIONS
+        if (newton := self._subproblem()) is None:
             return self._take_elastic_step()
-        self.multipliers = newton.multipliers
-        is_released = curvature.held & ~self._held(newton)
-        if is_released.any() and self._is_small(newton):
-            return self._test(newton)  # the curvature along the freed rows is still unknown
-        if not (self._is_small(newton) or self._is_noise(newton, curvature, lengths)):
-            if self._is_out_of_iterations():
-                return Status.MAX_ITERATIONS
-            return Status.RUNNING if self._search(newton) else Status.STALLED
-        # At a kink, or with a regularized Hessian, the Newton step understates the distance.
-        if curvature.has_kink or self.bfgs.matrix is not measured:
-            return Status.STALLED
-        self.weights = WEIGHT_MARGIN * abs(newton.multipliers)
-        if (escape := self._escape(curvature)) is not None:
-            if self._is_out_of_iterations():
-                return Status.MAX_ITERATIONS
-            if self._move(*escape):
-                self.bfgs = DampedBFGS.guess(self.here.gradient)
-                self._note_gain(True)
-                return Status.RUNNING
-        self._finish(newton)
-        return Status.CONVERGED
+        if not self._search(newton):
+            self._failed_tests = max(self._failed_tests, PATIENCE)
+        return Status.STALLED if is_final else Status.RUNNING
 
-    def _held(self, found: Step) -> Array:
-        """Return the equalities, and the inequalities whose multipliers are clearly positive."""
-        here = self.here
-        forces = found.multipliers * here.units
-        curvatures = np.einsum("ij,jk,ik->i", here.jacobian, self.bfgs.matrix, here.jacobian)
-        # A multiplier counts as zero if a negligible step would cancel it, or rounding make it.
-        cancelled = curvatures / here.units**2 * np.linalg.norm(self.tolerance.steps)
-        rounding = self.problem.gradient_eps**0.5 * np.linalg.norm(here.gradient)
-        strongest = np.linalg.norm(here.gradient) / 2
-        return self.problem.is_equality | (forces > np.minimum(cancelled + rounding, strongest))
+    def _measure_units(self) -> None:
+        """Measure the flat entries' units and the rows' noise here, and carry the Hessian over."""
+        old = self.here
+        self.problem.measure_units(old.x)
+        self.here = old.rescaled()
+        ratios = self.here.scales / old.scales
+        self.bfgs.matrix = self.bfgs.matrix * ratios * ratios[:, None]
+        self._had_effect |= old.egrad != 0
 
-    def _is_noise(self, newton: Step, curvature: Curvature, lengths: Array) -> bool:
-        """Return whether the step is negligible once the part that noise explains is removed."""
-        here = self.here
-        neighbours = rounding_neighbours(here, lengths)
-        if not neighbours:
-            return False
-        costs = [abs(there.sample.cost - here.sample.cost) for there in neighbours]
-        self._measured_noise = NOISE_MARGIN * max(costs)
-        spread = abs(np.array([there.sample.values for there in neighbours]) - here.sample.values)
-        spread = np.nan_to_num(spread.max(0)) * ~self.problem.is_bound
-        here.noise = np.maximum(here.noise, spread)
-        values, z = here.sample.values, curvature.face.null_space
-        is_on_face = self.tolerance.holds(np.where(curvature.held, -abs(values), values))
-        is_slack = (newton.multipliers != 0) & (values > self.tolerance.allowances)
-        if not is_on_face or is_slack.any() or (curvature.held & ~self._held(newton)).any():
-            return False
-        curvatures, axes = np.linalg.eigh(z.T @ self.bfgs.matrix @ z)
-        axes = z @ axes
-        gradient = here.lagrangian_gradient(newton.multipliers)
-        samples = [here.carried_gradient(there, newton.multipliers) for there in neighbours]
-        noise = NOISE_MARGIN * abs((np.array(samples) - gradient) @ axes).max(0)
-        noise += curvature.gradient_rounding @ abs(axes)
-        slopes = gradient @ axes
-        excess = np.where(abs(slopes) > noise, slopes, 0)
-        if self.run.tol is not None:
-            return bool(np.linalg.norm(axes @ excess / here.scales) <= self._tightened_tol())
-        return self.tolerance.is_negligible(axes @ (excess / curvatures))
-
-    def _escape(self, curvature: Curvature) -> tuple[Sample, Array] | None:
-        """Look along each direction that is not convex for a measurably better feasible point."""
-        here = self.here
-        weakly_active = here.sample.values <= self.tolerance.allowances
-        merit, noise = self._merit(here.sample), NOISE_MARGIN * self._merit_noise()
-        for direction, eigenvalue in curvature.nonconvex_directions(
-            weakly_active & ~curvature.held
+    def _restart(self, chart: FeasibleChart, verdict: Verdict) -> Sample | None:
+        """From a degenerate point, solve again nearby. Return the first end that is lower."""
+        is_short = self.run.nit <= FEW_ITERATIONS
+        if not (
+            self.run.options.screen_steps and needs_restarts(chart, verdict.findings, is_short)
         ):
-            t = 1 / 4
-            while True:
-                restored = self._restore(t * direction, curvature.held)
-                if restored is not None and -np.inf < self._merit(restored[0]) < merit - noise:
-                    return restored
-                t /= 4
-                # A flat direction has no length of its own, and is given two tries.
-                is_hidden = -eigenvalue * t * t / 2 <= noise if eigenvalue else t < 1 / 16
-                if is_hidden or self.tolerance.is_negligible(t * direction):
-                    break
+            return None
+        for step in restarts(chart):
+            scout = SQP(self.problem, self.here.retract(step), self.run, is_scout=True)
+            if scout.is_finite:
+                scout._iterate(RESTART_STEPS)
+                there = scout.here
+                excused = (abs(scout.multipliers) + abs(self.multipliers)) @ there.allowances
+                lower = self.here.sample.cost - FALL * verdict.noise - excused
+                if scout.is_feasible() and there.sample.cost < lower:
+                    return there.sample
         return None
 
-    def _restore(self, step: Array, held: Array) -> tuple[Sample, Array] | None:
-        """Bend a step so that it ends on the held rows and within the others."""
-        here, problem = self.here, self.problem
-        for _ in range(RESTORATIONS):
-            sample = Sample(problem, here.retract(step))
-            values = sample.values
-            if np.isnan(values).any():
-                return None
-            if self.tolerance.holds(np.where(held, -abs(values), values)):
-                return sample, step
-            held = held | (values < 0)
-            step = step + subproblem.Face(here, held).restoration(values)
-            if not abs(step).max() <= 1:
-                return None
-        return None
+    def _jump(self, better: Sample) -> Status:
+        if self._is_out_of_iterations():
+            return Status.MAX_ITERATIONS
+        if not self._move(better, None):
+            return Status.STALLED
+        self._note_gain(True)
+        return Status.RUNNING
 
-    def _finish(self, newton: Step) -> None:
+    def _finish(self, step: Array) -> None:
         """Take the last step, which doubles the digits and puts the active bounds in place."""
-        here = self.here
-        if self._is_out_of_iterations() or not self.tolerance.is_negligible(newton.step):
-            return
-        sample = Sample(self.problem, here.retract(newton.step))
-        if torch.equal(sample.x, here.x):
+        here, self.weights = self.here, WEIGHT_MARGIN * abs(self.multipliers)
+        sample = Sample(self.problem, here.retract(step))
+        if self._is_out_of_iterations() or torch.equal(sample.x, here.x):
             return
         is_better = self._merit(sample) <= self._merit(here.sample) + self._merit_noise()
-        if is_better and self.tolerance.holds(sample.values):
-            self._move(sample, newton.step)
+        if is_better and here.holds(sample.values):
+            self._move(sample, step)
 
     def _is_small(self, found: Step) -> bool:
         if self.run.tol is None:
-            return self.tolerance.is_negligible(found.step)
+            return self.here.is_negligible(found.step)
         values = self.here.sample.values
-        is_complementary = self.tolerance.holds(
-            np.where(found.multipliers != 0, -abs(values), values)
-        )
+        is_complementary = self.here.holds(np.where(found.multipliers != 0, -abs(values), values))
         return is_complementary and self.here.grad_norm(found.multipliers) <= self._tightened_tol()
 
     def _tightened_tol(self) -> float:
@@ -353,7 +336,7 @@ class SQP:
         return bool(self.here.distances(self.here.sample.values).max(initial=0) < 1)
 
     def _is_out_of_iterations(self) -> bool:
-        return bool(self.run.nit >= self.run.maxiter)
+        return not self._is_scout and bool(self.run.nit >= self.run.maxiter)
 
     def _outcome(self, status: Status) -> Outcome:
         here = self.here

@@ -9,8 +9,8 @@ import numpy as np
 from ...manifolds import Euclidean
 from ...problems.squares.losses import Loss
 from ...problems.squares.objective import SumOfSquares
-from ..loop import Outcome
 from ..options import LeastSquaresOptions
+from ..result import Outcome
 from ..run import Run, as_scipys_start, prepare
 from ..status import Status
 from .levenberg_marquardt import LevenbergMarquardt
@@ -22,7 +22,7 @@ _MESSAGES = {
     Status.STALLED: (
         "No step lowers the cost, but x could not be shown to be a minimum. If the residuals are "
         "too noisy for that, compute them in float64, with a torch function or with jac. Otherwise "
-        "they may have a kink here, or a variable may have lost its effect: try another start."
+        "try another start."
     ),
     Status.WRONG_GRADIENT: (
         "The derivatives do not match the residuals. With a tensor start, every term must come "
@@ -102,7 +102,7 @@ def least_squares(
             progress,
         )
         objective = SumOfSquares(fun, variables, args, jac, jac_sparsity, rho)
-        run = Run(objective, chosen, callback, bar, LeastSquaresResult)
+        run = Run(objective, objective.start, chosen, callback, bar, LeastSquaresResult)
         mismatch = None
 
         def solve() -> Any:
@@ -110,7 +110,7 @@ def least_squares(
             outcome, mismatch = _solve(objective, run)
             return run.result(outcome)
 
-        result: Any = run.guarded(objective.start, solve)
+        result: Any = run.guarded(solve)
         result.message = mismatch or _MESSAGES.get(result.status, result.message)
     if chosen.disp:
         print(result)
@@ -142,9 +142,7 @@ def _alternate(method: LevenbergMarquardt, run: Run) -> Outcome:
         method.descend()
         if run.halted is not None:
             return method.outcome(run.halted)
-        if method.leave_plateau():
-            continue
         outcome = finish(objective, method.model, run)
-        if outcome.status != Status.MAX_ITERATIONS or run.nit >= run.maxiter:
+        if outcome.status != Status.MAX_ITERATIONS or run.nit >= run.maxiter or run.halted:
             return outcome
         method.move(objective.linearize(outcome.x), afresh=True)

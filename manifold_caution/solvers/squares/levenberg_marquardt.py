@@ -6,10 +6,10 @@ from torch import Tensor
 from ...problems.point import on_host
 from ...problems.squares.objective import Linearization, SumOfSquares
 from ...problems.squares.products import NOISE_MARGIN
-from ..iteration import ROUNDING_UNITS
-from ..loop import Outcome
-from ..methods.trust_regions import GOOD, POOR, WATCHDOG_STEPS
+from ..result import Outcome
 from ..run import Run
+from ..second_order.chart import ROUNDING_UNITS
+from ..second_order.trust_regions import GOOD, POOR, WATCHDOG_STEPS
 from ..status import Status
 from .model import Array, Model, Workspace
 
@@ -25,8 +25,6 @@ MOST_DAMPINGS = 10
 NEAR, NEGLIGIBLE = 1e-2, 1e-7
 """Newton's method takes over when the predicted decrease is this share of the cost. The first is
 for an undamped step, if autograd makes Newton's steps the cheaper ones."""
-LONG_MOVES = (0.5, 0.9, 0.999, 1e3, 1e6, 1e12, 1e18, 1e24)
-"""The moves that look for the edge of a plateau, as multiples of a variable's size or of 1."""
 
 
 class LevenbergMarquardt:
@@ -90,25 +88,6 @@ class LevenbergMarquardt:
         x, cost, _ = self._trial(model, y)
         return cost < (1 - LEAST_SHARE) * here.cost and self.go_to(x)
 
-    def leave_plateau(self) -> bool:
-        """Try long moves of the flat variables that have no effect, and take one that gains.
-
-        Their effect may be too small for the precision, or for a finite difference, to show.
-        """
-        here, unknowns = self.here, self.objective.unknowns
-        without_effect = (self.model.norms == 0) & unknowns.is_entrywise
-        if not (without_effect.any() and here.cost > 0) or self.run.nit >= self.run.maxiter:
-            return False
-        sizes = without_effect * np.maximum(here.basis.magnitudes(), 1)
-        for length in (sign * length for length in LONG_MOVES for sign in (-1, 1)):
-            x = here.basis.point.each("projected_step", here.basis.step(length * sizes))
-            decrease = here.cost - self.objective.value(x) if x.isfinite().all() else np.nan
-            if decrease > ROUNDING_UNITS * self.objective.eps * here.cost and self.go_to(
-                x, afresh=True
-            ):
-                return True
-        return False
-
     def go_to(self, x: Tensor, afresh: bool = False) -> bool:
         """Move to `x` as an iteration, unless its derivatives are not finite."""
         if not (there := self.objective.linearize(x)).is_finite:
@@ -116,9 +95,7 @@ class LevenbergMarquardt:
         point = self.here.basis.point
         self.move(there, afresh)
         self.run.last = self.outcome(Status.RUNNING)
-        self.run.advance(
-            x, there.cost, self._norm, point.length(point.each("difference", x)), np.True_
-        )
+        self.run.advance(x, there.cost, self._norm, point.length(point.difference(x)), np.True_)
         return True
 
     def _damped_step(self) -> Array:
@@ -158,7 +135,7 @@ class LevenbergMarquardt:
     def _trial(self, model: Model, y: Array) -> tuple[Tensor, float, float]:
         """Return the point that a step reaches, its cost, and the predicted decrease."""
         basis, unknowns = model.here.basis, self.objective.unknowns
-        x = basis.point.each("projected_step", basis.step(y / model.scales))
+        x = basis.point.projected_step(basis.step(y / model.scales))
         if basis.point.is_bounded:  # a bound may have cut the step short
             taken = on_host(x - basis.point.x)[unknowns.slots] * model.scales
             y = np.where(unknowns.is_bounded, taken, y)

@@ -2,23 +2,7 @@
 
 import numpy as np
 
-from ..iteration import actual_decrease, go_to_stopping_test, rounding_of_cost
-from ..state import (
-    ACCEPT,
-    NON_MONOTONE,
-    RECENT_COSTS,
-    SEARCH_TRIAL,
-    STEEPEST_DESCENT,
-    STRONG_WOLFE,
-    D,
-    G,
-    S,
-    State,
-    Table,
-    Vectors,
-    try_step,
-)
-from ..vectors import dot
+from .state import G_TRIAL, NON_MONOTONE, RECENT_COSTS, STRONG_WOLFE, Gram, S, State, Table
 
 C1 = 1e-4
 """Armijo's constant: the share of the predicted decrease that a step must achieve."""
@@ -30,55 +14,55 @@ LEAST_GROWTH, DEFAULT_GROWTH, MOST_GROWTH = 1.1, 4.0, 20.0
 """Factors by which a step is lengthened. The first two are Moré and Thuente's, and the second is
 used when the slopes predict nothing. The last keeps a nearly flat secant from overshooting."""
 
+ACCEPTED, GOES_ON, FAILED = range(3)
 
-def begin_search(s: State, w: Vectors, table: Table) -> None:
-    """Search along D, from the step t or, if that is NaN, from a guess."""
-    s.slope = dot(w, G, D)  # after masking: that is the line that is searched
-    if not s.slope < 0:
-        _fail(s)
-        return
+
+def rounding_of_cost(s: State) -> float:
+    """Return a change in cost so small that slopes are to be trusted in its place."""
+    return 4 * max(s.eps * (abs(s.cost) + s.terms), s.cost_error)
+
+
+def actual_decrease(s: State, gram: Gram) -> float:
+    """Return the decrease at the trial point. Within rounding, the trapezoid rule gives it."""
+    decrease = s.cost - s.trial_cost
+    if abs(decrease) <= rounding_of_cost(s):
+        return -(s.linear_change + gram[G_TRIAL, S]) / 2
+    return decrease
+
+
+def begin_search(s: State, table: Table) -> None:
+    """Choose the first trial along a direction that descends: t, or if that is NaN a guess."""
     s.reference = s.cost
     if s.search == NON_MONOTONE:
         table[RECENT_COSTS, s.costs_seen % WINDOW] = s.cost
         s.costs_seen += 1
         for i in range(min(s.costs_seen, WINDOW)):
             s.reference = max(s.reference, table[RECENT_COSTS, i])
-    t = s.t
-    if not t > 0 and s.curvature > 0:
-        t = -s.slope / (s.curvature * s.length**2)
-    elif not t > 0:
-        t = (DEFAULT_GROWTH * s.step_length if s.step_length > 0 else s.point_size / 2) / s.length
+    if not s.t > 0 and s.curvature > 0:
+        s.t = -s.slope / (s.curvature * s.length * s.length)
+    elif not s.t > 0:
+        first = DEFAULT_GROWTH * s.step_length if s.step_length > 0 else s.least_size / 2
+        s.t = first / s.length
+    s.t = min(s.t, s.max_step_ratio * s.point_size / s.length)
     s.low_t, s.low_rise, s.low_slope, s.high_t = 0.0, 0.0, s.slope, np.inf
     s.best_t, s.best_rise, s.attempts, s.takes_best = 0.0, np.inf, 0, False
-    try_step(s, min(t, _longest(s)), SEARCH_TRIAL)
 
 
-def _longest(s: State) -> float:
-    return s.max_step_ratio * s.point_size / s.length
-
-
-def _fail(s: State) -> None:
-    if s.is_steepest:
-        s.search_failed = True
-        go_to_stopping_test(s, False)
-    else:
-        s.stage = STEEPEST_DESCENT
-
-
-def assess_trial(s: State, w: Vectors) -> None:
+def assess_trial(s: State, gram: Gram) -> int:
+    """Judge the trial point. If the search goes on, t is the next step to try."""
     rise, noise = s.trial_cost - s.cost, rounding_of_cost(s)
-    within_rounding = abs(rise) <= noise
+    within_rounding, longest = abs(rise) <= noise, s.max_step_ratio * s.point_size / s.length
     if s.clipped:
         # The path has bent along a bound, so the prediction is for the step as it was taken.
-        predicted = -dot(w, G, S)
-        lower = predicted > 0 and actual_decrease(s, w) + s.reference - s.cost >= C1 * predicted
+        predicted = -s.linear_change
+        lower = predicted > 0 and actual_decrease(s, gram) + s.reference - s.cost >= C1 * predicted
     elif within_rounding:
         # Once costs cannot tell two points apart, slopes still can (Hager and Zhang, 2005).
         lower = s.search == NON_MONOTONE or s.trial_slope <= (2 * C1 - 1) * s.slope
     else:
         lower = s.trial_cost <= s.reference + C1 * s.t * s.slope
-    lower = lower and s.trial_step_length > 0 and not (s.monotone and rise > 0)
-    if s.clipped or s.search == NON_MONOTONE or (s.t >= _longest(s) and s.trial_slope < 0):
+    lower = lower and s.trial_length > 0 and not (s.monotone and rise > 0)
+    if s.clipped or s.search == NON_MONOTONE or (s.t >= longest and s.trial_slope < 0):
         long_enough = True
     elif s.search == STRONG_WOLFE:
         long_enough = abs(s.trial_slope) <= -s.c2 * s.slope
@@ -86,11 +70,10 @@ def assess_trial(s: State, w: Vectors) -> None:
         # A step too short to change either cost or slope is no evidence of progress.
         long_enough = not within_rounding or abs(s.trial_slope - s.slope) >= -10 * C1 * s.slope
     if lower and (long_enough or s.takes_best):
-        s.stage = ACCEPT
-        return
+        return ACCEPTED
     if lower and not within_rounding and rise < s.best_rise:
         s.best_t, s.best_rise = s.t, rise
-    if (lower and s.trial_slope < 0 and rise <= s.low_rise + noise) or s.trial_step_length == 0:
+    if (lower and s.trial_slope < 0 and rise <= s.low_rise + noise) or s.trial_length == 0:
         s.low_t, s.low_rise, s.low_slope = s.t, rise, s.trial_slope
     else:
         s.high_t, s.high_rise, s.high_slope = s.t, rise, s.trial_slope
@@ -98,14 +81,13 @@ def assess_trial(s: State, w: Vectors) -> None:
     width = s.high_t - s.low_t
     narrow = width * s.length <= s.eps * s.point_size or width <= s.low_t / 100
     if not (narrow or s.attempts >= MAX_TRIALS or s.takes_best):
-        t = _extrapolate(s) if width == np.inf else _interpolate(s, noise)
-        try_step(s, min(t, _longest(s)), SEARCH_TRIAL)
+        s.t = min(_extrapolate(s) if width == np.inf else _interpolate(s, noise), longest)
     elif s.best_t > 0 and not s.takes_best:
         # At a kink or in noise the slope never flattens. Then the best decrease has to do.
-        s.takes_best = True
-        try_step(s, s.best_t, SEARCH_TRIAL)
+        s.t, s.takes_best = s.best_t, True
     else:
-        _fail(s)
+        return FAILED
+    return GOES_ON
 
 
 def _extrapolate(s: State) -> float:

@@ -1,0 +1,130 @@
+"""The decisions and the commonest geometry, compiled into one call for each evaluation."""
+
+import inspect
+from typing import Any
+
+import numpy as np
+from numba.extending import register_jitable
+
+from ..._private import NO_REFERENCE_COUNTS
+from ...kernels import geometry
+from ...kernels.jit import LEAN, cached, internal_uncounted
+from . import directions, iteration, line_search
+from .state import DIRECTION, ENDED, G_TRIAL, MOMENTUM, PAIRS, SUM, TRIAL, G, S, State, Y
+
+Array = np.ndarray
+
+X, EGRAD, D, X_BEST = range(4)
+"""The rows of `held`: the point, its Euclidean gradient, the direction, and the best point."""
+
+for module in (directions, iteration, line_search):
+    for function in vars(module).values():
+        if inspect.isfunction(function) and function.__module__ == module.__name__:
+            register_jitable(error_model="numpy", **NO_REFERENCE_COUNTS, **LEAN)(function)
+
+
+@internal_uncounted
+def _measure(s: State, stored: Array, held: Array, gram: Array, x: Array, egrad: Array) -> None:
+    """Report on the trial point `x`, whose g⊥ is in place."""
+    slope = change = x_square = egrad_square = 0.0
+    g, step, y = stored[G_TRIAL], stored[S], stored[Y]
+    for i in range(len(x)):
+        step[i] = x[i] - held[X, i]
+    for i in range(len(x)):
+        y[i] = g[i] - stored[G, i]
+    for i in range(len(x)):
+        slope, change = slope + g[i] * held[D, i], change + stored[G, i] * step[i]
+        x_square, egrad_square = x_square + x[i] * x[i], egrad_square + egrad[i] * egrad[i]
+    for k in range(PAIRS + 2 * min(s.pairs, s.memory)):
+        if k <= G or k >= PAIRS:
+            row, with_g, with_s, with_y = stored[k], 0.0, 0.0, 0.0
+            for i in range(len(x)):
+                with_g += row[i] * g[i]
+                with_s += row[i] * step[i]
+                with_y += row[i] * y[i]
+            gram[G_TRIAL, k], gram[S, k], gram[Y, k] = with_g, with_s, with_y
+    s.trial_norm, s.trial_length = np.sqrt(gram[G_TRIAL, G_TRIAL]), np.sqrt(gram[S, S])
+    s.trial_size, s.trial_egrad_norm = np.sqrt(x_square), np.sqrt(egrad_square)
+    s.trial_slope, s.linear_change, s.trial_terms = slope, change, s.trial_size * s.trial_egrad_norm
+
+
+@internal_uncounted
+def _copy(out: Array, v: Array) -> None:
+    for i in range(len(v)):
+        out[i] = v[i]
+
+
+@internal_uncounted
+def _combine(out: Array, weights: Array, stored: Array) -> None:
+    for i in range(len(out)):
+        out[i] = 0.0
+    for k in range(G, len(weights)):
+        weight, row = weights[k], stored[k]
+        if weight != 0:
+            for i in range(len(out)):
+                out[i] += weight * row[i]
+
+
+@internal_uncounted
+def _describe(s: State, d: Array, g: Array) -> None:
+    slope = square = 0.0
+    for i in range(len(d)):
+        slope, square = slope + g[i] * d[i], square + d[i] * d[i]
+    s.slope, s.length = slope, np.sqrt(square)
+
+
+@cached
+def advance(
+    states: Any,
+    grams: Array,
+    weights: Array,
+    tables: Array,
+    history: Array,
+    now: float,
+    blocks: Array,
+    all_stored: Array,
+    all_held: Array,
+    points: Array,
+    costs: Array,
+    egrads: Array,
+) -> int:
+    """Resume every problem that is being served, and return all their requests.
+
+    With no `blocks`, the vectors are left to the caller. Otherwise `costs` and `egrads` hold the
+    values at `points`, which are then replaced by the next to evaluate.
+    """
+    pending = 0
+    for problem in range(len(states)):
+        s, gram, has_vectors = states[problem], grams[problem], len(blocks) > 0
+        if has_vectors and s.request == TRIAL:
+            stored, x = all_stored[problem], points[problem]
+            _copy(stored[G_TRIAL], egrads[problem])
+            geometry.project(stored[G_TRIAL], x, blocks)
+            _measure(s, stored, all_held[problem], gram, x, egrads[problem])
+            is_finite = abs(costs[problem]) < np.inf and s.trial_norm < np.inf
+            s.trial_cost = costs[problem] if is_finite else np.nan
+        while s.request != ENDED and (has_vectors or s.is_served):
+            iteration.resume(s, gram, weights[problem], tables[problem], history[problem], now)
+            if not has_vectors:
+                break
+            stored, held, x = all_stored[problem], all_held[problem], points[problem]
+            if s.leaves_best:
+                _copy(held[X_BEST], held[X])
+            if s.moves:
+                _copy(held[X], x)
+                _copy(held[EGRAD], egrads[problem])
+                _copy(stored[G], stored[G_TRIAL])
+            if s.slot:
+                _copy(stored[s.slot], stored[S])
+                _copy(stored[s.slot + 1], stored[Y])
+            if s.request == DIRECTION:
+                _combine(held[D], weights[problem], stored)
+                if s.method == MOMENTUM:
+                    _copy(stored[SUM], held[D])
+                geometry.project(held[D], held[X], blocks)
+                _describe(s, held[D], stored[G])
+            elif s.request == TRIAL:
+                geometry.retract(x, held[X], held[D], s.t, blocks)
+                break
+        pending |= s.request
+    return pending

@@ -1,1 +1,0 @@
-"""The methods: how each chooses its next step."""

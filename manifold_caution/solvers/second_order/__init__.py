@@ -1,0 +1,1 @@
+"""Trust regions and the certificate of success: plain functions that take a batch in lockstep."""

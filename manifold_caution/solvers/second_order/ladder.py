@@ -1,0 +1,104 @@
+"""Walk away from a point in geometric steps, and let real costs refute what the model says."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ...problems.objective import PerProblem
+from ..arrays import Vector, choose, norm, random, scaled, unit, where
+from .chart import Chart
+from .noise import Noise
+
+RATIO = 8
+"""Each rung is this many times as far out as the last."""
+FINE_RATIO = 1.15
+FAR, FAR_RATIO = 1e3, 1e3
+"""Beyond the first length, the rungs grow by the second."""
+FALL, RISE = 10, 100
+"""A cost has clearly fallen, or risen, by these multiples of its noise."""
+ABRUPT = RATIO**8
+"""At a minimum the cost rises as a low power. It rises by more in a rung at a plateau's edge."""
+
+
+class Climb(NamedTuple):
+    """What a ladder found on one side of the point."""
+
+    fall: PerProblem
+    """The greatest clear fall in cost, or zero."""
+    best: PerProblem
+    """The length at which that was."""
+    reach: PerProblem
+    """The length at which the ladder ended."""
+    rose: PerProblem
+    """Whether that was because the cost had risen."""
+    is_abrupt: PerProblem
+
+
+def value_or_nan(value: Callable[[Vector], PerProblem], v: Vector) -> PerProblem:
+    """Evaluate a cost at a point that no method chose, and that may be outside its domain."""
+    try:
+        return value(v)
+    except (ArithmeticError, ValueError, torch.linalg.LinAlgError):
+        return np.nan
+
+
+def _rise(chart: Chart, t: PerProblem, d: Vector, wanted: PerProblem) -> PerProblem:
+    rise = value_or_nan(chart.value, choose(wanted, scaled(t, d))) - chart.cost
+    return where(rise > -np.inf, rise, np.nan)
+
+
+def climb(
+    chart: Chart, d: Vector, t: PerProblem, limit: PerProblem, noise: PerProblem, wanted: PerProblem
+) -> Climb:
+    """Walk along `d` from the length `t`, until the cost clearly rises or stops falling."""
+    zero = np.zeros(np.shape(chart.cost))[()]
+    fall, best, reach, rose, is_abrupt, is_first = zero, zero, zero, zero > 0, zero > 0, True
+    while (wanted := wanted & (reach < limit)).any():
+        reach = where(wanted, np.minimum(t, limit), reach)
+        rise = _rise(chart, reach, d, wanted)
+        falls = wanted & (-rise > np.maximum(fall, FALL * noise))
+        rises = wanted & (rise > RISE * noise)
+        fall, best, rose = where(falls, -rise, fall), where(falls, reach, best), rose | rises
+        is_abrupt = is_abrupt | rises & (rise > ABRUPT * RISE * noise) & (not is_first)
+        wanted, is_first = wanted & (rise <= RISE * noise) & (falls | (fall == 0)), False
+        t = t * where(t < FAR, RATIO, FAR_RATIO)
+    return Climb(fall, best, reach, rose, is_abrupt)
+
+
+def comb(
+    chart: Chart, d: Vector, t: PerProblem, noise: PerProblem, wanted: PerProblem
+) -> tuple[PerProblem, Vector, PerProblem]:
+    """Walk both ways in small rungs. Return the first clear fall, its step, and any variation."""
+    fall, best, varies = 0 * t, 0 * t, wanted & False
+    while (wanted := wanted & (t < FAR) & (fall == 0)).any():
+        for length in (t, -t):
+            rise = _rise(chart, length, d, wanted)
+            falls = wanted & (-rise > np.maximum(fall, FALL * noise))
+            fall, best = where(falls, -rise, fall), where(falls, length, best)
+            varies = varies | (wanted & (rise > RISE * noise))
+        t = t * FINE_RATIO
+    return fall, scaled(best, d), varies
+
+
+def has_kink(
+    chart: Chart, noise: Noise, curvature: PerProblem, wanted: PerProblem, is_nearby: PerProblem
+) -> PerProblem:
+    """Whether the second difference along a random line grows as t, and not as t².
+
+    Such a line crosses any kink that the point is on. If one `is_nearby`, the growth may begin
+    as t², so the ladder goes on to longer steps.
+    """
+    d = unit(chart.face(random(11, chart.gradient), holds_all=True))
+    t = np.fmin(np.sqrt(4 * RISE * noise.cost / curvature), chart.eps**0.25)
+    t = np.maximum(t, np.maximum(RATIO * norm(noise.nudge), chart.eps))
+    last, linear_rungs, wanted = 0 * t, 0 * t, wanted & (norm(d) > 0)
+    while (wanted := wanted & (t < 1 / RATIO) & (linear_rungs < 2)).any():
+        second = _rise(chart, t, d, wanted) + _rise(chart, -t, d, wanted)
+        is_known = last > RISE * noise.cost
+        is_linear = is_known & (RATIO / 2 * last < second) & (second < 2 * RATIO * last)
+        linear_rungs = where(wanted, (linear_rungs + 1) * is_linear, linear_rungs)
+        wanted = wanted & np.isfinite(second) & (is_nearby | is_linear | ~is_known)
+        last, t = second, RATIO * t
+    return linear_rungs >= 2

@@ -23,6 +23,8 @@ SMALLEST = 1e-24
 """The smallest unit that a flat variable is taken to have. Physical constants come near it."""
 LEAST_UNITS = 256
 """The shortest step, in units of the last place of x."""
+FAR_ORIGIN = 100
+"""In an entry's own units."""
 RETUNE = 8
 """Steps are chosen again once any is this many times off the best."""
 RETUNINGS = 8
@@ -37,7 +39,7 @@ class Limits(NamedTuple):
     first: Array
     """The step to try first."""
     least_length: Array
-    """The least on which a function is taken to vary. A flat entry has none."""
+    """The least on which a function is taken to vary. A flat entry has none, until it has a unit."""
 
     @classmethod
     def at(cls, point: Point, eps: float, units: Array | None = None) -> "Limits":
@@ -48,8 +50,11 @@ class Limits(NamedTuple):
         scale = np.maximum(x, 1)
         size = np.where(is_scaled, 1, np.maximum(x, SMALLEST) / scale)
         reach = np.where(is_scaled, 1, np.maximum(x, 1 if units is None else units) / scale)
+        known = 0 if units is None else np.minimum(units / scale, reach)
         first = eps ** (1 / 3) * np.where(x > 0, size, reach)
-        return cls(LEAST_UNITS * eps * size, WIDEST * reach, first, 1.0 * is_scaled)
+        return cls(
+            LEAST_UNITS * eps * size, WIDEST * reach, first, np.where(is_scaled, 1, known / 100)
+        )
 
 
 class Stencil:
@@ -241,7 +246,15 @@ def jacobian(
     values: Callable[[Tensor], Tensor], variables: Variables, x: Tensor, eps: float, units: Tensor
 ) -> Tensor:
     """Return the Euclidean gradients of a vector function's entries, of shape (..., m, n)."""
-    stencil = Stencil(Point(variables, x), eps ** (1 / 3) * shares_of_units(variables, x, units))
-    rises = stencil.differences(lambda y: on_host(values(y)), on_host(values(x)), forward=False)[0]
-    rows = [stencil.gradient(rises[..., i, :]) for i in range(rises.shape[-2])]
-    return torch.stack(rows, -2) if rows else x.new_zeros(rises.shape)
+    shares, centre = eps ** (1 / 3) * shares_of_units(variables, x, units), on_host(values(x))
+
+    def differenced(shares: Tensor) -> Tensor:
+        stencil = Stencil(Point(variables, x), shares)
+        rises = stencil.differences(lambda y: on_host(values(y)), centre, forward=False)[0]
+        rows = [stencil.gradient(rises[..., i, :]) for i in range(rises.shape[-2])]
+        return torch.stack(rows, -2) if rows else x.new_zeros(rises.shape)
+
+    if not (x.abs() > FAR_ORIGIN * units)[..., variables.flat].any():
+        return differenced(shares)
+    # The steps are then so long that truncation matters, and Richardson's extrapolation removes it.
+    return (4 * differenced(shares) - differenced(2 * shares)) / 3

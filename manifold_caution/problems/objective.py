@@ -22,6 +22,8 @@ Product = Callable[[Tensor], Tensor | None]
 
 MOST_DIFFERENCED = 10_000
 """Beyond this many coordinates, differencing a whole run takes hours, so it must be asked for."""
+MOST_MENDED = 1000
+"""Up to this many coordinates, differences stand in for a gradient that autograd cannot give."""
 MISSING_SHARE = 1e-3
 """Newton's method still gains three digits a step with a Hessian that lacks this share."""
 
@@ -31,6 +33,14 @@ class Halted(Exception):
 
     def __init__(self, status: Any) -> None:
         self.status = status
+
+
+def value_or_nan(value: Callable[[Any], PerProblem], v: Any) -> PerProblem:
+    """Evaluate a cost at a point that no method chose, and that may be outside its domain."""
+    try:
+        return value(v)
+    except (ArithmeticError, ValueError, torch.linalg.LinAlgError):  # type: ignore[attr-defined]
+        return np.nan
 
 
 class Differentiable:
@@ -125,6 +135,9 @@ class Objective(Differentiable):
         """Called before each evaluation of a difference. It may raise `Halted`."""
         self._twice_differentiable = not (jac or self.differences)
         self._is_checked = False
+        # Elsewhere, looking for NaN would wait for the device.
+        self._mends = variables.given.is_cpu and variables.length <= MOST_MENDED
+        self._spare: Differences | None = None
         self.has_hessian = hessp is not None or self._twice_differentiable
         dtype = variables.blocks[0].dtype
         direct = variables.array_shape is not None and dtype in (torch.float32, torch.float64)
@@ -143,6 +156,12 @@ class Objective(Differentiable):
             leaf = torch.from_numpy(x.astype(dtype)).requires_grad_()
             cost, (derived,) = self._differentiate(self._call(leaf), [leaf], create_graph=False)
             gradient = derived.to_dense().numpy()
+            if self._mends and not np.isfinite(gradient).all():
+                gradient = (
+                    self._mended(self._tensor(points), cost, self._tensor(gradient))
+                    .numpy()
+                    .reshape(x.shape)
+                )
         elif self.jac is True:
             cost, gradient = self._pair(self._call(x.astype(dtype)))
         else:
@@ -189,7 +208,15 @@ class Objective(Differentiable):
             cost, gradient = self._pair(self._call(variables.to_user(x)))
             return cost, self._euclidean(x, variables.from_user(gradient, "The gradient"))
         cost, _, gradients = self._autograd(x, create_graph=False)
-        return cost, variables.flatten(gradients)
+        return cost, self._mended(x, cost, variables.flatten(gradients))
+
+    def _mended(self, x: Tensor, cost: PerProblem, gradient: Tensor) -> Tensor:
+        """Put differences where autograd has given NaN for a finite cost, as it does for 0·∞."""
+        if not self._mends or not (gradient.isnan().any(-1).numpy() & np.isfinite(cost)).any():
+            return gradient
+        self._spare = self._spare or Differences(self.variables)
+        differenced = self._spare.gradient(self._value_in_time, x, self.eps, cost)
+        return torch.where(gradient.isnan(), differenced, gradient)
 
     def gradient(self, x: Tensor, cost: PerProblem | None = None) -> Tensor:
         if self.differences:

@@ -147,9 +147,7 @@ class Descent:
         self.regions, survey = self._regions(self.survey), self.survey
         if len(survey.flat) and running.any():
             chart = survey.measure(self.here, running, balances=False)[0]
-            if self.cost.differences is not None:  # whose steps now know the units
-                self.here = self.landscape.site(self.here.x)
-                chart = survey.chart(self.here)
+            self.here = chart.site
             self._hand_over(running & (survey.unevenness() > UNEVEN_UNITS))
         else:
             chart = survey.guess(self.here)
@@ -304,7 +302,8 @@ class Descent:
     def _jump(self, there: Site, chosen: PerProblem) -> None:
         """Go on from a better point that the method had not seen."""
         self._end(chosen & (self.run.nit >= self._maxiter), Status.MAX_ITERATIONS)
-        self._end(chosen & (~there.is_finite | (self._refuted >= MOST_REFUTED)), Status.STALLED)
+        if (is_stuck := chosen & (~there.is_finite | (self._refuted >= MOST_REFUTED))).any():
+            self._end(is_stuck, where(self._has_run_off(), Status.DIVERGED, Status.STALLED))
         chosen = chosen & (self.status == Status.RUNNING)
         self._move(there, chosen)
         self.regions.restart(chosen)
@@ -319,6 +318,7 @@ class Descent:
         if self.goal is not None:
             return self._end(wanted, Status.STALLED)
         chart, noise = self.survey.measure(self.here, wanted)
+        self.here = chart.site
         # The certificate does not trust a user's Hessian, which may be Gauss and Newton's.
         is_exact = self.regions.is_exact and self.uses_regions.any() and self.cost.hessp is None
         hessian = Hessian(chart, noise, self.survey.curvature, bool(is_exact))
@@ -389,17 +389,19 @@ class Descent:
         polishes = polishes & ending & (status == Status.CONVERGED) & (run.nit < self._maxiter)
         if (polishes := polishes & (norm(verdict.step) > 0)).any():
             there = try_step(chart, noise, verdict.step, polishes).site
-            is_better = norm(there.gradient * chart.units) < chart.gradient_norm / 2
+            is_better = norm(there.gradient * chart.units) < np.maximum(
+                chart.gradient_norm / 2, noise.size
+            )
             allowed = 0 if self.options.method.monotone else FALL * noise.cost
             self._move(there, polishes & is_better & (there.cost <= chart.cost + allowed))
         if (is_failure := ending & (status != Status.CONVERGED)).any():
-            status = where(is_failure & self._has_run_off(noise), Status.DIVERGED, status)
+            status = where(is_failure & self._has_run_off(), Status.DIVERGED, status)
         run.explain(verdict, ending, self.survey.flat)
         self._end(ending, status)
 
-    def _has_run_off(self, noise: Noise) -> PerProblem:
+    def _has_run_off(self) -> PerProblem:
         """Whether the cost has fallen beyond all measure, or x has lost its digits at an edge."""
-        eps = self.cost.eps
+        eps, noise = self.cost.eps, Noise.expected(self.survey.chart(self.here), 0.0)
         # Under a metric, a distance of log(1 / ε) changes x by a factor of 1 / ε.
         is_far = (self._path > -np.log(eps) * self.survey.least_unit()) | (
             norm(noise.nudge) > eps**0.5

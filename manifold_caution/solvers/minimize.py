@@ -9,6 +9,7 @@ import numpy as np
 from ..caution import HOUSEHOLDER, NO_MASK, TANGENT, Mask, MaskChoice, parse_mask
 from ..problems.bounds import apply_bounds
 from ..problems.constraints import parse_constraints
+from ..problems.interior import open_repelling_simplices
 from ..problems.objective import Objective
 from ..problems.variables import Variables
 from .constrained import solve_constrained
@@ -89,6 +90,7 @@ def minimize(
         def solve() -> Result:
             if rules:
                 return solve_constrained(objective, rules, run.x0, run)
+            open_repelling_simplices(objective, run.x0)
             everyone = np.full(variables.batch_shape, True)[()]
             return run.result(Descent(run, objective, everyone).solve(run.x0))
 

@@ -34,6 +34,11 @@ MOST_DENSE = 2**25
 """The most entries that a dense Jacobian may have if there is another way: a quarter of a GB."""
 
 
+def _is_finite(matrix: Any, egrad: Tensor) -> bool:
+    entries = matrix if isinstance(matrix, np.ndarray) else matrix.data
+    return bool(egrad.isfinite().all() and np.isfinite(np.vdot(entries, entries)))
+
+
 @dataclass
 class Linearization:
     """The residuals and their Jacobian at a point, with a column for each unknown of `basis`.
@@ -58,8 +63,7 @@ class Linearization:
 
     @cached_property
     def is_finite(self) -> bool:
-        entries = self.matrix if isinstance(self.matrix, np.ndarray) else self.matrix.data
-        return bool(self.egrad.isfinite().all() and np.isfinite(np.vdot(entries, entries)))
+        return _is_finite(self.matrix, self.egrad)
 
     def ambient_jacobian(self) -> Any:
         """Return the Jacobian with a column for each entry of x, as an operator if need be."""
@@ -145,7 +149,7 @@ class SumOfSquares(Objective):
         if self.is_derived:
             self.njev += 1
             cost, _, gradients = self._autograd(x, create_graph=False)
-            return cost, self.variables.flatten(gradients)
+            return cost, self._mended(x, cost, self.variables.flatten(gradients))
         if not np.isfinite(cost := self.value(x)):
             return cost, torch.zeros_like(x)
         return cost, self.linearize(x).egrad
@@ -180,7 +184,10 @@ class SumOfSquares(Objective):
                 self._has_products = self.has_hessian = products.is_differentiable_twice(self.eps)
             products = products if self._has_products else self._difference(basis, r)
             matrix = self._assemble(products)
-        else:
+        # Autograd gives NaN for 0·∞, where the residuals may well be smooth.
+        if not self.jac and (
+            not self.is_derived or (self._mends and not _is_finite(matrix, egrad))
+        ):
             products = self._difference(basis, r)
             matrix = self._assemble(products)
             egrad = basis.tensor(basis.duals @ ((weights * r) @ matrix))

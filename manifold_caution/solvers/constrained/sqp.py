@@ -102,7 +102,7 @@ class SQP:
     def _take_step(self) -> Status:
         found = self._subproblem()
         if found is None:
-            return self._take_elastic_step()
+            return self._test() if self.is_feasible() else self._take_elastic_step()
         self.multipliers = found.multipliers
         if self._is_small(found) or self._stagnant_steps >= PATIENCE:
             return self._test()
@@ -306,6 +306,8 @@ class SQP:
             return Status.MAX_ITERATIONS
         if not self._move(better, None):
             return Status.STALLED
+        self._measure_units()
+        self.bfgs = DampedBFGS.guess(self.here.gradient)
         self._note_gain(True)
         return Status.RUNNING
 

@@ -5,10 +5,9 @@ import torch
 from torch import Tensor
 
 from ...problems.constraints import ConstraintSet
-from ...problems.objective import Objective, PerProblem
+from ...problems.objective import Objective, PerProblem, value_or_nan
 from ...problems.point import on_host
 from ..second_order.certificate import MOST_DENSE
-from ..second_order.ladder import value_or_nan
 from ..second_order.units import Lines, measure_units, power_of_two
 
 

@@ -36,7 +36,7 @@ PRODUCT_ERROR = 1e-6
 UNCERTAINTY = 1e-3
 """There is no success if noise leaves the minimum uncertain by this share of the point's size,
 even along the direction of greatest curvature."""
-WEAKEST_AXES = 8
+WEAKEST_AXES, SYMMETRY_GAP = 8, 100
 LONGEST_LADDER = 1e24
 """In units. An entry without effect has no unit of its own, and physical constants come near it."""
 RESTARTS, RESTART_DISTANCE, RESTART_STEPS = 6, 0.03, 25
@@ -111,10 +111,11 @@ def certify(
     is_kinked = has_kink(
         chart, noise, hessian.norm, audited & (is_suspect | ~is_refuted), is_suspect
     )
+    is_stationary = is_stationary & ~_is_hidden(hessian, found.is_convex)
     is_shown = is_stationary & found.is_convex
     is_flat = plateau.any(-1) & ~is_shown & ~meets_tol
     status = np.select(
-        [is_kinked, is_refuted | ~audited, is_flat, is_stationary & ~_is_hidden(hessian)],
+        [is_kinked, is_refuted | ~audited, is_flat, is_stationary],
         [Status.NOT_SMOOTH, Status.RUNNING, Status.FLAT, Status.CONVERGED],
         Status.STALLED,
     )[()]
@@ -201,7 +202,7 @@ def _solve_newton(
     resolved = np.fmax(least, hessian.norm / CONDITION) * chart.least_tolerance
     may_be_noise = size <= NOISE_MARGIN * noise.size
     # A model as the preconditioner finds an error of low curvature in its first step.
-    target = np.maximum(noise.size / (1 if chart.is_preconditioned else 4), resolved)
+    target = np.maximum(noise.size / (1 if chart.is_preconditioned else 16), resolved)
     error = np.maximum(noise.size, PRODUCT_ERROR * size) * ~may_be_noise
     solution = truncated_cg(
         hessian, chart.gradient, wanted, target, NEWTON_RADIUS, effort.newton_steps, error=error
@@ -213,7 +214,7 @@ def _solve_newton(
     # In many dimensions, nearly flat directions make the step drift by more than is negligible.
     is_short = is_solved & _is_short(hessian, step, wanted & is_solved, np.True_)
     # The step also undoes the rounding of x, which no step can. Those slopes add up.
-    allowed = SIGNIFICANT * noise.of_slope(step) + size * norm(noise.nudge)
+    allowed = SIGNIFICANT * noise.of_slope(step) + size * norm(noise.nudge) / 4
     return step, is_short | (may_be_noise & (abs(dot(chart.gradient, step)) <= allowed))
 
 
@@ -253,8 +254,13 @@ def _examine_densely(
     is_rough = (errors.max(-1) > greatest / 4) & (
         greatest * hessian.width > RISE * hessian.noise.size
     )
-    is_stationary = is_stationary & ~is_rough
     margins = SIGNIFICANT * errors + 2 * np.asarray(chart.gradient_norm)[..., None]
+    # A curvature passes for zero only if its error is far below every curvature that is known.
+    is_known = abs(curvatures) > SIGNIFICANT * errors
+    is_blurred = SYMMETRY_GAP * (errors * ~is_known).max(-1) > np.where(
+        is_known, abs(curvatures), np.inf
+    ).min(-1)
+    is_stationary = is_stationary & ~is_rough & ~is_blurred
     is_doubted = (curvatures <= margins) & (effort.search_steps > 0)
     doubts = [
         (spectrum.axes[..., i, :], curvatures[..., i][()], wanted & (is_doubted[..., i] | (i == 0)))
@@ -268,9 +274,9 @@ def _examine_densely(
         direction, least = least_on_cone(chart, spectrum, is_cornered)
         doubts.append((direction, least, least < 0))
     # Where every curvature is known, a step that may be noise can do no harm.
-    if (is_known := is_stationary & is_convex).any():
+    if (is_settled := is_stationary & is_convex).any():
         step = step._replace(
-            vector=choose(is_known, spectrum.step(chart, radius, 0.0).vector, step.vector)
+            vector=choose(is_settled, spectrum.step(chart, radius, 0.0).vector, step.vector)
         )
     is_searched = wanted & (is_convex | (effort.search_steps > 0))
     return Findings(
@@ -278,24 +284,26 @@ def _examine_densely(
     )
 
 
-def _size(chart: Chart) -> PerProblem:
-    """Return the point's size or the distance that it has come, or the user's 1 if it has neither."""
-    size = np.float64(chart.curved is not None)
-    if (entries := chart.entries) is not None:
-        size = np.maximum(size, np.maximum(norm(entries.size), norm(entries.travelled)))
-        size = where(size > 0, size, norm(entries.one))
-    return size
-
-
-def _is_hidden(hessian: Hessian) -> PerProblem:
+def _is_hidden(hessian: Hessian, is_convex: PerProblem) -> PerProblem:
     """Whether the noise is so large that it may hide the minimum."""
     chart, noise = hessian.chart, hessian.noise
-    error = noise.size if chart.gradient_errors is None else norm(chart.gradient_errors)
-    explained = hessian.norm * _size(chart) + norm(chart.whole_gradient)
-    is_unplaced = norm(noise.nudge * (chart.curved is not None and chart.curved)) > NEWTON_RADIUS
-    return is_unplaced | (
-        (np.maximum(error, noise.size) > UNCERTAINTY * explained) & (explained > 0)
+    size, is_unplaced = np.float64(chart.curved is not None), np.False_
+    if chart.curved is not None:
+        is_unplaced = norm(noise.nudge * chart.curved) > NEWTON_RADIUS
+    if (entries := chart.entries) is not None:
+        size = np.maximum(
+            size, np.maximum(np.minimum(norm(entries.size), 1), norm(entries.travelled))
+        )
+        size = where(size > 0, size, norm(entries.one))
+    error = (
+        noise.size
+        if chart.gradient_errors is None
+        else np.maximum(noise.size, norm(chart.gradient_errors))
     )
+    explained = hessian.norm * size + norm(chart.whole_gradient)
+    # A direction of unknown curvature is the less certain.
+    allowed = UNCERTAINTY * explained / where(is_convex, 1, 4)
+    return is_unplaced | ((error > allowed) & (explained > 0))
 
 
 # The real costs.
@@ -309,11 +317,18 @@ def _audit(
     fall, better = 0 * level, namespace(chart.gradient).zeros_like(chart.gradient)
     shortest = np.maximum(4 * norm(hessian.noise.nudge), chart.eps)
 
-    def walk(d: Vector, curvature: PerProblem, limits: tuple, chosen: PerProblem) -> list[Climb]:
+    def walk(
+        d: Vector,
+        curvature: PerProblem,
+        limits: tuple,
+        chosen: PerProblem,
+        first: PerProblem = np.inf,
+    ) -> list[Climb]:
         nonlocal fall, better
         # Where the model is right, the cost has risen at the first rung.
         t = np.sqrt(4 * RISE * level / np.maximum(abs(curvature), chart.eps**0.5 * hessian.norm))
         t = np.maximum(np.fmin(t, accepted_share(chart.eps) ** 0.5), shortest)
+        t = where(curvature > chart.eps**0.5 * hessian.norm, t, np.minimum(t, first))
         sides = [
             climb(chart, s * d, t, end, level, chosen)
             for s, end in zip((1, -1), limits, strict=True)
@@ -327,7 +342,10 @@ def _audit(
 
     for d, curvature, doubted in found.doubts:
         if (chosen := wanted & doubted & (fall == 0)).any():
-            far = where(found.is_concave, LONGEST_LADDER, _size(chart))
+            size = (
+                1.0 if entries is None else np.maximum(norm(entries.size), norm(entries.travelled))
+            )
+            far = where(found.is_concave, LONGEST_LADDER, size)
             far = far if chart.curved is None else np.minimum(far, 1 / norm(d * chart.curved))
             walk(d, curvature, (np.maximum(far, 1),) * 2, chosen)
     plateau = np.zeros(had_effect.shape, bool)
@@ -335,7 +353,9 @@ def _audit(
         return fall, better, plateau
     rooms = [np.minimum(host(room), LONGEST_LADDER) for room in entries.room]
     lengths = np.maximum(host(entries.size), host(entries.travelled))
-    is_level = plateau.copy()
+    # The unit of an entry without effect is a guess, so its ladder starts from its own rounding.
+    lengths = np.where(lengths > 0, lengths, 1)
+    is_level, finest = plateau.copy(), 64 * chart.eps * lengths
     for k, curvature in _doubted_entries(hessian, found, wanted):
         axis = _axis(better, entries.index[k])
         is_free = wanted & chart.is_free(axis)
@@ -350,6 +370,7 @@ def _audit(
             curvature,
             (rooms[0][..., k][()], rooms[1][..., k][()]),
             wanted & (is_free | is_boxed),
+            finest[..., k],
         )
         is_level[..., k] = is_free & ~up.rose & ~down.rose
         plateau[..., k] = is_free & _is_on_plateau(up, down, lengths[..., k], had_effect[..., k])
@@ -359,8 +380,8 @@ def _audit(
     ):
         # Long rungs may have stepped over all that these entries do.
         d = namespace(better).zeros_like(better)
-        d[..., entries.index] = like(unused * 1.0, d)
-        deepest, step, varies = comb(chart, d, shortest, level, unused.any(-1) & (fall == 0))
+        d[..., entries.index] = like(unused * lengths, d)
+        deepest, step, varies = comb(chart, d, level, unused.any(-1) & (fall == 0))
         fall, better = where(deepest > 0, deepest, fall), choose(deepest > 0, step, better)
         plateau |= unused & varies[..., None]
     if (

@@ -130,6 +130,6 @@ class Chart(ABC):
             return is_short
         xp, allowed = namespace(v), self.tolerances
         if is_final:
-            lengths = xp.maximum(entries.travelled, entries.size.clip(max=1))
+            lengths = xp.maximum(entries.travelled, entries.size).clip(max=1) / 4
             allowed = xp.maximum(allowed, share * lengths).clip(min=ROUNDING_UNITS * self.eps)
         return is_short & (host(xp.amax(abs(v[..., entries.index]) - allowed, -1)) <= 0)

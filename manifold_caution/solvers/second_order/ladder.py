@@ -1,19 +1,17 @@
 """Walk away from a point in geometric steps, and let real costs refute what the model says."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from ...problems.objective import PerProblem
+from ...problems.objective import PerProblem, value_or_nan
 from ..arrays import Vector, choose, norm, random, scaled, unit, where
 from .chart import Chart
 from .noise import Noise
 
 RATIO = 8
 """Each rung is this many times as far out as the last."""
-FINE_RATIO = 1.15
+FINE_RATIO = 1.07
 FAR, FAR_RATIO = 1e3, 1e3
 """Beyond the first length, the rungs grow by the second."""
 FALL, RISE = 10, 100
@@ -34,14 +32,6 @@ class Climb(NamedTuple):
     rose: PerProblem
     """Whether that was because the cost had risen."""
     is_abrupt: PerProblem
-
-
-def value_or_nan(value: Callable[[Vector], PerProblem], v: Vector) -> PerProblem:
-    """Evaluate a cost at a point that no method chose, and that may be outside its domain."""
-    try:
-        return value(v)
-    except (ArithmeticError, ValueError, torch.linalg.LinAlgError):
-        return np.nan
 
 
 def _rise(chart: Chart, t: PerProblem, d: Vector, wanted: PerProblem) -> PerProblem:
@@ -68,9 +58,10 @@ def climb(
 
 
 def comb(
-    chart: Chart, d: Vector, t: PerProblem, noise: PerProblem, wanted: PerProblem
+    chart: Chart, d: Vector, noise: PerProblem, wanted: PerProblem
 ) -> tuple[PerProblem, Vector, PerProblem]:
     """Walk both ways in small rungs. Return the first clear fall, its step, and any variation."""
+    t = 0 * noise + 1024 * chart.eps
     fall, best, varies = 0 * t, 0 * t, wanted & False
     while (wanted := wanted & (t < FAR) & (fall == 0)).any():
         for length in (t, -t):
@@ -85,20 +76,24 @@ def comb(
 def has_kink(
     chart: Chart, noise: Noise, curvature: PerProblem, wanted: PerProblem, is_nearby: PerProblem
 ) -> PerProblem:
-    """Whether the second difference along a random line grows as t, and not as t².
+    """Whether the second difference along a line has a part that grows as t, and not as t².
 
-    Such a line crosses any kink that the point is on. If one `is_nearby`, the growth may begin
+    The line crosses any kink that the point is on. If one `is_nearby`, the growth may begin
     as t², so the ladder goes on to longer steps.
     """
-    d = unit(chart.face(random(11, chart.gradient), holds_all=True))
+    # At a kink the gradient's noise is its jump, which points straight across.
+    d = unit(noise.gradients.sum(-2)) + unit(random(11, chart.gradient)) / 2
+    d = unit(chart.face(d, holds_all=True))
     t = np.fmin(np.sqrt(4 * RISE * noise.cost / curvature), chart.eps**0.25)
     t = np.maximum(t, np.maximum(RATIO * norm(noise.nudge), chart.eps))
-    last, linear_rungs, wanted = 0 * t, 0 * t, wanted & (norm(d) > 0)
-    while (wanted := wanted & (t < 1 / RATIO) & (linear_rungs < 2)).any():
+    last, linear, is_kinked, wanted = t * np.nan, 0 * t, wanted & False, wanted & (norm(d) > 0)
+    while (wanted := wanted & (t < 1 / RATIO) & ~is_kinked).any():
         second = _rise(chart, t, d, wanted) + _rise(chart, -t, d, wanted)
-        is_known = last > RISE * noise.cost
-        is_linear = is_known & (RATIO / 2 * last < second) & (second < 2 * RATIO * last)
-        linear_rungs = where(wanted, (linear_rungs + 1) * is_linear, linear_rungs)
-        wanted = wanted & np.isfinite(second) & (is_nearby | is_linear | ~is_known)
-        last, t = second, RATIO * t
-    return linear_rungs >= 2
+        # The part of the last rung's difference that is in proportion to t.
+        part = (RATIO**2 * last - second) / (RATIO**2 - RATIO)
+        part = where((part > FALL * noise.cost) & (part > last / 4), part, 0.0)
+        is_kinked = is_kinked | (wanted & (RATIO / 2 * linear < part) & (part < 2 * RATIO * linear))
+        is_smooth = (last > RISE * noise.cost) & (part == 0)
+        wanted = wanted & np.isfinite(second) & (is_nearby | ~is_smooth)
+        last, linear, t = second, part, RATIO * t
+    return is_kinked

@@ -6,17 +6,17 @@ from functools import cached_property
 import numpy as np
 
 from ...problems.bounds import box_limits
-from ...problems.objective import PerProblem
+from ...problems.differences import RETUNE
+from ...problems.objective import PerProblem, value_or_nan
 from ...problems.point import Point
 from ..arrays import Vector, choose, host, like, namespace, norm, random, scaled, unit, where
 from ..first_order.vectors import CLIPPED
 from ..landscape import Site
 from .certificate import MOST_DENSE
 from .chart import Chart, Entries
-from .ladder import value_or_nan
 from .noise import Noise, measure_noise
 from .products import Hessian
-from .units import BALANCINGS, Lines, imbalance, measure_units, power_of_two
+from .units import BALANCINGS, SPREAD, Lines, imbalance, measure_units, power_of_two
 
 Preconditioner = Callable[[Point, Vector, bool], Vector]
 """(point, covector, whether the Hessian is shifted) -> vector."""
@@ -183,9 +183,17 @@ class Survey:
         return SiteChart(self, site, holding)
 
     def guess(self, site: Site) -> SiteChart:
-        """Give all the flat entries the point's size as their unit, without any evaluations."""
-        size = np.linalg.norm(host(site.x[..., self.flat]), axis=-1, keepdims=True)
-        self._set_units(site, power_of_two(size) + 0 * self._flat_units)
+        """Take the flat entries' units from their sizes: one for all, unless those spread far."""
+        if len(self.flat):
+            sizes = abs(host(site.x[..., self.flat]))
+            units = np.linalg.norm(sizes, axis=-1, keepdims=True) + 0 * sizes
+            ranked, count = (
+                np.sort(np.where(sizes > 0, sizes, np.inf)),
+                (sizes > 0).sum(-1, keepdims=True),
+            )
+            low, high = (np.take_along_axis(ranked, (count - 1) * k // 4, -1) for k in (1, 3))
+            units = np.where((high > SPREAD * low) & (sizes > 0), sizes, units)
+            self._set_units(site, power_of_two(units))
         return self.chart(site)
 
     def measure(
@@ -211,6 +219,9 @@ class Survey:
         self._walk(site, noise.rescaled(self.units / chart.units), wanted)
         if self._landscape.cost.differences is not None:
             self._landscape.cost.learn_units(host(self.units))
+            if (abs(np.log(host(self.units / chart.units))) > np.log(RETUNE)).any():
+                chart = self.chart(self._landscape.site(site.x))  # with steps that suit the units
+                return chart, measure_noise(chart, wanted)
         return self.chart(site), noise.rescaled(self.units / chart.units)
 
     def _walk(self, site: Site, noise: Noise, wanted: PerProblem) -> None:

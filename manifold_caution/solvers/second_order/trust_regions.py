@@ -170,7 +170,8 @@ class TrustRegions:
         survey, is_due = self.survey, self._age % SURVEY_EVERY == 0
         if is_due:
             before = survey.units
-            self._noise = survey.measure(here, wanted)[1]
+            chart, self._noise = survey.measure(here, wanted)
+            here = chart.site
             ratios = before / survey.units
             self._radius = self._radius * norm(ratios) / ratios.shape[-1] ** 0.5
         chart, self._age = survey.chart(here, self._holding), self._age + 1

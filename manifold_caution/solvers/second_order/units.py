@@ -60,6 +60,9 @@ def measure_units(
     """
     eps, width = lines.eps, np.where(lines.up + lines.down > 0, lines.up + lines.down, np.inf)
     rough = np.minimum(np.where(size + travelled > 0, np.maximum(size, travelled), 1), width)
+    # At a zero of a function that is also the origin, its noise is only that of underflow.
+    is_origin = (lines.centre == 0) & (size == 0).all(-1)[..., None, None]
+    lines = lines._replace(noise=lines.noise * ~is_origin)
     first = (CLEAR * eps) ** 0.5 * (rough if known is None else known)
     signed_slopes, signed_curvatures, step = _derivatives(lines, first, 64 * eps * size)
     slopes, curvatures = abs(signed_slopes), abs(signed_curvatures)
@@ -77,11 +80,13 @@ def measure_units(
     )
     resolved = lines.noise[..., 0, :] / eps**0.5
     scales = np.max([_typical(slopes * own), _typical(changes), least_scales], 0)
-    scales = np.where((curvatures > 0).any(-2), np.maximum(scales, resolved), scales)
+    scales = np.where(is_curved := (curvatures > 0).any(-2), np.maximum(scales, resolved), scales)
     spans = slopes * rough[..., None] + curvatures * rough[..., None] ** 2
     scales = np.maximum(np.where(scales > 0, scales, _typical(spans)), resolved)[..., None, :]
     reaches = np.maximum(np.fmin(scales / slopes, np.sqrt(scales / curvatures)), own)
-    units = np.where(reaches > 0, reaches, np.inf).min(-1)
+    # A linear function holds at any length, and so only settles what the others leave open.
+    units = np.where(np.expand_dims(is_curved, -2) & (reaches > 0), reaches, np.inf).min(-1)
+    units = np.where(units < np.inf, units, 1 / _typical(1 / reaches.mT))
     units = np.minimum(np.where(units < np.inf, units, rough), width)
     pending = (slopes + curvatures > 0).any(-1)
     for _ in range(CUTS):
@@ -129,13 +134,15 @@ def _derivatives(lines: Lines, t: Array, shortest: Array) -> tuple[Array, Array,
         is_kept = (pending & is_finite)[..., None]
         slopes = np.where(is_kept & (abs(rise) > 10 * error), rise / t[..., None], slopes)
         is_kept = is_kept & (abs(bend) > 10 * error)
+        agrees = (abs(bend - curvatures * t[..., None] ** 2) <= abs(bend) / 10 + 10 * error).all(-1)
         curvatures = np.where(is_kept, bend / t[..., None] ** 2, curvatures)
         steps = np.where(is_kept.any(-1), t, steps)
         # A step is too long if it bends a function far beyond its noise, and beside its slope.
         is_long = ~is_finite | ((ratio > clear * SLACK) & (abs(bend) > abs(rise) / SLACK).any(-1))
+        is_long &= ~(is_finite & agrees)
         is_straight = (abs(rise) * eps**0.75 > noise) & (noise > 0)
         is_linear = is_straight.any(-1) & (is_straight | (rise == 0)).all(-1)
-        is_short = is_finite & (ratio < max(clear / SLACK, 20)) & ~is_linear
+        is_short = is_finite & (ratio <= 10) & ~is_linear
         longest = np.where(pending & is_long, t / 2, longest)
         pending = pending & ((is_long & (t > 2 * shortest)) | (is_short & (2 * t <= longest)))
         if not pending.any():

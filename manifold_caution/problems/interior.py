@@ -1,0 +1,83 @@
+"""Solve inside a simplex whose boundary the cost repels, as an entropy or a likelihood does.
+
+The slope there is infinite, and the answer may have entries of any smallness. In the square roots
+of the entries the simplex is part of a sphere, on which such a cost is well conditioned.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..caution import as_cautious
+from ..manifolds import Simplex, TangentSpace
+from ..manifolds.linalg import dot, unit
+from .objective import Objective, value_or_nan
+
+RATIO = 16
+"""Of the distances from the boundary at which slopes are compared."""
+
+
+class RootSpace(TangentSpace):
+    """The tangent space of the sphere at √x."""
+
+    has_length_scale, _is_oblique = True, False
+
+    @property
+    def magnitudes(self) -> Tensor:
+        return self.x.sqrt()
+
+    def coordinates(self, u: Tensor) -> Tensor:
+        return torch.where(self.x > 0, u / (2 * self.magnitudes), 0)
+
+    def vector(self, c: Tensor) -> Tensor:
+        return 2 * self.magnitudes * c
+
+    def pullback(self, egrad: Tensor) -> Tensor:
+        return torch.where(self.x > 0, self.vector(egrad), 0)
+
+    pushforward = coordinates
+
+    def project(self, u: Tensor) -> Tensor:
+        return u - self.magnitudes * dot(self.magnitudes, u, 1)
+
+    restrict = project
+
+    def retract(self, v: Tensor) -> Tensor:
+        return unit(self.magnitudes + v, 1).square()
+
+    def difference(self, y: Tensor) -> Tensor:
+        return y.sqrt() - self.magnitudes
+
+    def velocity(self, v: Tensor, there: TangentSpace) -> Tensor:
+        return v * (self.magnitudes + v).sign()  # a root that passes zero comes back
+
+    def hessian_correction(self, egrad: Tensor, v: Tensor) -> Tensor:
+        return 2 * (egrad - dot(self.x, egrad, 1)) * v
+
+
+class OpenSimplex(Simplex):
+    _space = RootSpace  # type: ignore[assignment]
+
+
+def open_repelling_simplices(objective: Objective, x: Tensor) -> None:
+    """Change the geometry of each simplex on whose boundary the cost has an infinite slope."""
+    for block in objective.variables.blocks:
+        is_plain = type(block.manifold.geometry) is Simplex and not block.manifold.is_plugged
+        if is_plain and not block.mask.votes and x[..., block.span].all():
+            vertices = x.clone()
+            entries = torch.arange(block.length, device=x.device)
+            vertices[..., block.span] = (entries % block.shape[-1] == 0).to(x)
+            if _repels(objective, vertices, x):
+                block.manifold = as_cautious(OpenSimplex())
+
+
+def _repels(objective: Objective, vertex: Tensor, inside: Tensor) -> bool:
+    """Whether the slope keeps changing as much, ever nearer to the vertex."""
+    shares = objective.eps**0.25 / RATIO ** np.arange(3.0) * (1 if objective.eps < 1e-10 else RATIO)
+    costs = [value_or_nan(objective.value, vertex.lerp(inside, share)) for share in (0, *shares)]
+    if not np.isfinite(costs[0]).all():
+        return bool(np.isfinite(costs[1]).any())
+    slopes = [(cost - costs[0]) / share for cost, share in zip(costs[1:], shares, strict=True)]
+    far, near = slopes[0] - slopes[1], slopes[1] - slopes[2]
+    noise = 8 * objective.eps * (abs(costs[0]) + abs(slopes[0])) / shares[2]
+    return bool(((near > far / 2) & (far > noise) & (near < RATIO * far / 2)).any())

@@ -114,6 +114,36 @@ def procrustes(n: int, p: int, seed: int) -> Problem:
     )
 
 
+def nearest(name: str, kind: str, shape: tuple[int, ...], seed: int) -> Problem:
+    """Minimize ‖X − B‖², whose Hessian is nearly a multiple of the identity."""
+    b = np.random.default_rng(0).standard_normal(shape)
+    functions = (lambda x: np.square(x - b).sum(), lambda x: 2 * (x - b), lambda x, v: 2 * v)
+    return Problem(
+        name,
+        kind,
+        start(kind, shape, seed),
+        *functions,
+        lambda x: (x - torch.from_numpy(b)).square().sum(),
+    )
+
+
+def spiked(n: int, rank: int) -> np.ndarray:
+    """Return a symmetric matrix whose least `rank` eigenvalues are far below the rest."""
+    spikes = start("stiefel", (n, rank), 98)
+    return symmetric(n, 0) / n**0.5 - spikes * np.linspace(12, 8, rank) @ spikes.T
+
+
+def easy(seed: int) -> Iterator[Problem]:
+    """Problems that any method solves in a few dozen steps."""
+    yield nearest("nearest frame, 200×10", "stiefel", (200, 10), seed)
+    yield nearest("nearest unit rows, 500×20", "spheres", (500, 20), seed)
+    yield quadratic("wide gap, 100×3", "grassmann", spiked(100, 3), 3, seed)
+    yield quadratic("wide gap, 500", "sphere", spiked(500, 1), None, seed)
+    yield quadratic(
+        "ordered wide gap, 200×4", "stiefel", spiked(200, 4), 4, seed, np.arange(4.0, 0, -1)
+    )
+
+
 def suite(data: Path, seed: int) -> Iterator[Problem]:
     bus, mesh = (
         scipy.io.mmread(data / "matrices" / f"{n}.mtx").tocsr() for n in ("494_bus", "jagmesh7")
@@ -131,3 +161,4 @@ def suite(data: Path, seed: int) -> Iterator[Problem]:
     yield procrustes(200, 10, seed)
     yield quadratic("subspace, 500×10", "grassmann", symmetric(500, 0), 10, seed)
     yield quadratic("subspace jagmesh7, 1138×4", "grassmann", mesh_laplacian, 4, seed)
+    yield from easy(seed)

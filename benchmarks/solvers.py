@@ -1,9 +1,10 @@
-"""The default method beside pymanopt's trust regions and conjugate gradients.
+"""The default call beside pymanopt's trust regions and conjugate gradients.
 
-All three get the same cost code, start and threads, and must bring the gradient's norm down to
-1e-6 of its first value. pymanopt's trust regions also get the exact Hessian. Each problem is run
-as a torch cost with autograd, and as NumPy code with derivatives by hand. A time is the mean over
-the starts of the median over the rounds.
+All three get the same cost code, start and threads. Ours gets no `tol`, and pymanopt is run to the
+gradient norm that we reach, or else to the least that either of its solvers can. With `--tol`, all
+must bring that norm down to 1e-6 of its first value. pymanopt's trust regions also get the exact
+Hessian. Each problem is run as a torch cost with autograd, and as NumPy code with derivatives by
+hand. A time is the mean over the starts of the median over the rounds.
 """
 
 import statistics
@@ -19,9 +20,9 @@ from threadpoolctl import threadpool_limits
 import manifold_caution as mc
 
 from .common import machine, parser, race, table
-from .problems import Problem, suite
+from .problems import Problem, easy, suite
 
-REDUCTION = 1e-6
+REDUCTION, PATIENCE = 1e-6, 6
 MANIFOLDS = {
     "sphere": mc.Sphere(),
     "spheres": mc.Sphere(),
@@ -41,7 +42,7 @@ def gradient_norm(problem: Problem, x: Any) -> float:
     )
 
 
-def with_ours(problem: Problem, autograd: bool, tol: float) -> Callable[[], Any]:
+def with_ours(problem: Problem, autograd: bool, tol: float | None) -> Callable[[], Any]:
     manifold = MANIFOLDS[problem.kind]
     if autograd:
         return lambda: (
@@ -51,8 +52,9 @@ def with_ours(problem: Problem, autograd: bool, tol: float) -> Callable[[], Any]
 
 
 def with_pymanopt(
-    problem: Problem, autograd: bool, tol: float, optimizer: Any
+    problem: Problem, autograd: bool, tol: float, optimizer: Any, norms: list[float] | None = None
 ) -> Callable[[], Any]:
+    """With `norms`, the run is cut off after PATIENCE seconds, and lists each gradient's norm."""
     shape, kinds = problem.x0.shape, pymanopt.manifolds
     if problem.kind == "spheres":  # its products of spheres have unit columns, not rows
         manifold, flip = kinds.Oblique(*shape[::-1]), lambda x: x.T
@@ -71,6 +73,14 @@ def with_pymanopt(
             euclidean_hessian=wrap(lambda x, v: flip(problem.hessp(flip(x), flip(v)))),
         )
     limits = {"max_iterations": 100_000, "max_cost_evaluations": 10**9, "max_time": 20}
+    if norms is not None:
+        gradient, limits["max_time"] = theirs.riemannian_gradient, PATIENCE
+
+        def noting(x: Any) -> Any:
+            norms.append(float(np.linalg.norm(found := gradient(x))))
+            return found
+
+        theirs._riemannian_gradient = noting
     solver = optimizer(min_gradient_norm=tol, min_step_size=1e-16, verbosity=0, **limits)
     return lambda: flip(solver.run(theirs, initial_point=flip(problem.x0)).point)
 
@@ -105,20 +115,43 @@ def cost_share(run: Callable[[], Any]) -> float:
         return inside / (time.perf_counter() - start)
 
 
-def compare(problem: Problem, autograd: bool, rounds: int) -> dict[str, float]:
+def reachable(problem: Problem, autograd: bool, wanted: float) -> dict[str, float]:
+    """Return the norm to which to run each peer: ours, or the least of any. Drop those that miss."""
+    least = {}
+    for name, kind in PEERS.items():
+        norms: list[float] = []
+        with_pymanopt(problem, autograd, wanted, kind, norms)()
+        least[name] = min(norms) * (1 + 1e-9)
+    goal = max(wanted, min(least.values()))
+    return {name: goal for name, norm in least.items() if norm <= goal}
+
+
+def compare(problem: Problem, autograd: bool, rounds: int, with_tol: bool) -> dict[str, float]:
     """Return each solver's seconds, which are infinite if it missed the accuracy."""
-    tol = REDUCTION * gradient_norm(problem, problem.x0)
-    runners = {"ours": with_ours(problem, autograd, tol)}
-    runners |= {name: with_pymanopt(problem, autograd, tol, kind) for name, kind in PEERS.items()}
-    reached = {name: run for name, run in runners.items() if gradient_norm(problem, run()) <= tol}
-    seconds = dict.fromkeys(runners, np.inf) | race(reached, rounds, warm=True)
-    return seconds | {"share": cost_share(runners["ours"])}
+    first = gradient_norm(problem, problem.x0)
+    runners = {"ours": with_ours(problem, autograd, REDUCTION * first if with_tol else None)}
+    reached = gradient_norm(problem, runners["ours"]())
+    for name, goal in reachable(
+        problem, autograd, REDUCTION * first if with_tol else reached
+    ).items():
+        runners[name] = with_pymanopt(problem, autograd, goal, PEERS[name])
+    seconds = dict.fromkeys(PEERS, np.inf) | race(runners, rounds, warm=True)
+    return seconds | {"share": cost_share(runners["ours"]), "digits": np.log10(first / reached)}
+
+
+def gradients(problem: Problem) -> list[Any]:
+    """Count the default call's gradients, beside those of a `tol` that gives the same error."""
+    settings = problem.fun, problem.x0, MANIFOLDS[problem.kind]
+    default = mc.minimize(*settings, jac=problem.jac)
+    given = mc.minimize(*settings, jac=problem.jac, tol=default.grad_norm * (1 + 1e-9))
+    return [problem.name, default.njev, given.njev, f"{default.njev / given.njev:.2f}×"]
 
 
 def main() -> None:
     arguments = parser(__doc__, data=True)
     arguments.add_argument("--starts", type=int, default=3)
     arguments.add_argument("--rounds", type=int, default=3)
+    arguments.add_argument("--tol", action="store_true", help="pass a tolerance to ours too")
     options = arguments.parse_args()
     # One thread for all. With more, pymanopt's NumPy and a torch cost would fight over the cores.
     torch.set_num_threads(1)
@@ -128,19 +161,35 @@ def main() -> None:
         rows, ratios = [], []
         suites = (suite(options.data, seed) for seed in range(1, options.starts + 1))
         for problems in zip(*suites, strict=True):
-            runs = [compare(problem, autograd, options.rounds) for problem in problems]
+            runs = [compare(problem, autograd, options.rounds, options.tol) for problem in problems]
             mean = {key: statistics.fmean(run[key] for run in runs) for key in runs[0]}
             ratios.append(min(mean[name] for name in PEERS) / mean["ours"])
-            times = [f"{1e3 * mean[name]:.0f}" for name in ("ours", *PEERS)]
-            rows.append([problems[0].name, *times, f"{ratios[-1]:.2f}×", f"{mean['share']:.0%}"])
+            times = [f"{1e3 * mean[name]:.1f}" for name in ("ours", *PEERS)]
+            rows.append(
+                [
+                    problems[0].name,
+                    f"{mean['digits']:.0f}",
+                    *times,
+                    f"{ratios[-1]:.2f}×",
+                    f"{mean['share']:.0%}",
+                ]
+            )
         front = "torch cost" if autograd else "NumPy cost"
         table(
-            [front, "ours, ms", *(f"{name}, ms" for name in PEERS), "speed-up", "ours in the cost"],
+            [
+                front,
+                "digits",
+                "ours, ms",
+                *(f"{name}, ms" for name in PEERS),
+                "speed-up",
+                "ours in the cost",
+            ],
             rows,
         )
         print(
             f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}×, least {min(ratios):.2f}×"
         )
+    table(["gradients", "default", "with tol", "ratio"], map(gradients, easy(1)))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .jit import cached, inlined, internal
+from .jit import cached, inlined, internal, internal_uncounted
 
 Array = NDArray[Any]
 
@@ -31,25 +31,42 @@ def _product(a: Array, b: Array, rows: int, columns: int, transposed: bool) -> A
     return np.dot(left, b.reshape((columns, columns))).reshape(rows * columns)
 
 
+@internal_uncounted
+def _remove_on_spheres(out: Array, v: Array, x: Array, g: Array, block: Any) -> None:
+    size = np.uint64(block.columns)  # an unsigned index needs no test for wrapping around
+    for point in range(np.uint64(block.points)):
+        low, xx, xg = np.uint64(block.start) + point * size, 0.0, 0.0
+        for i in range(low, low + size):
+            xx, xg = xx + x[i] * x[i], xg + x[i] * g[i]
+        along = xg / xx
+        for i in range(low, low + size):
+            out[i] -= along * v[i]
+
+
+@internal_uncounted
+def _normalize(y: Array, x: Array, block: Any) -> None:
+    size = np.uint64(block.columns)
+    for point in range(np.uint64(block.points)):
+        low, before, square = np.uint64(block.start) + point * size, 0.0, 0.0
+        for i in range(low, low + size):
+            before, square = before + x[i] * x[i], square + y[i] * y[i]
+        radius = math.sqrt(before) if block.keeps_norm else block.radius
+        scale = radius * math.sqrt(square) / square  # NaN, and not zero, on an overflow
+        for i in range(low, low + size):
+            y[i] *= scale
+
+
 @internal
 def _remove(out: Array, v: Array, x: Array, g: Array, blocks: Array, projecting: bool) -> None:
     """Subtract v·(xᵀg) at each point. xᵀg is made symmetric, but in Grassmann's projection."""
     for block in blocks:
         size, p = block.rows * block.columns, block.columns
-        if block.kind == FLAT:
-            continue
-        for point in range(block.points):
+        if block.kind == SPHERE:
+            _remove_on_spheres(out, v, x, g, block)
+        for point in range(block.points if block.kind > SPHERE else 0):
             low = block.start + point * size
             xs, gs = x[low : low + size], g[low : low + size]
             outs, vs = out[low : low + size], v[low : low + size]
-            if block.kind == SPHERE:
-                xx = xg = 0.0
-                for i in range(size):
-                    xx, xg = xx + xs[i] * xs[i], xg + xs[i] * gs[i]
-                along = xg / xx
-                for i in range(size):
-                    outs[i] -= along * vs[i]
-                continue
             overlap = _product(xs, gs, block.rows, p, np.bool_(True))
             for i in range(0 if projecting and block.kind == GRASSMANN else p):
                 for j in range(i):
@@ -88,23 +105,17 @@ def _invert_cholesky(a: Array, p: int) -> None:
 @internal
 def retract(out: Array, x: Array, v: Array, t: float, blocks: Array) -> None:
     """Write the default retraction along t·v, which must be tangent and of moderate length."""
+    for i in range(len(x)):
+        out[i] = x[i] + t * v[i]
     for block in blocks:
         size, p = block.rows * block.columns, block.columns
-        for point in range(block.points):
+        if block.kind == SPHERE:
+            _normalize(out, x, block)
+        for point in range(block.points if block.kind > SPHERE else 0):
             low = block.start + point * size
-            y, xs, vs = out[low : low + size], x[low : low + size], v[low : low + size]
-            before = square = 0.0
+            y, square = out[low : low + size], 0.0
             for i in range(size):
-                y[i] = entry = xs[i] + t * vs[i]
-                before, square = before + xs[i] * xs[i], square + entry * entry
-            if block.kind == FLAT:
-                continue
-            if block.kind == SPHERE:
-                radius = math.sqrt(before) if block.keeps_norm else block.radius
-                scale = radius * math.sqrt(square) / square  # NaN, and not zero, on an overflow
-                for i in range(size):
-                    y[i] *= scale
-                continue
+                square += y[i] * y[i]
             # Cholesky QR loses a factor cond(YᵀY) ≤ 1 + ‖t·v‖². A second pass wins that back.
             for _ in range(1 if square < p + 1 else 2):
                 factor = _product(y, y, block.rows, p, np.bool_(True))
@@ -119,11 +130,14 @@ def retract(out: Array, x: Array, v: Array, t: float, blocks: Array) -> None:
 
 @cached
 def apply(task: int, out: Array, x: Array, egrad: Array, v: Array, blocks: Array) -> None:
-    """Do one task for a batch, with a problem in each row. `out` starts as what is mapped."""
-    for row in range(len(x)):
+    """Do one task for a batch, whose problems lie end to end. `out` starts as what is mapped."""
+    last = blocks[-1]
+    length = last.start + last.points * last.rows * last.columns
+    for low in range(0, len(x), length):
+        part, point, step = out[low : low + length], x[low : low + length], v[low : low + length]
         if task == RETRACT:
-            retract(out[row], x[row], v[row], np.float64(1), blocks)
+            retract(part, point, step, np.float64(1), blocks)
             continue
         if task == CORRECT:  # turn the Euclidean Hessian's product with v into the Riemannian one's
-            _remove(out[row], v[row], x[row], egrad[row], blocks, np.bool_(False))
-        project(out[row], x[row], blocks)
+            _remove(part, step, point, egrad[low : low + length], blocks, np.bool_(False))
+        project(part, point, blocks)

@@ -35,12 +35,14 @@ class RootSpace(TangentSpace):
     def pullback(self, egrad: Tensor) -> Tensor:
         return torch.where(self.x > 0, self.vector(egrad), 0)
 
-    pushforward = coordinates
+    def pushforward(self, covector: Tensor) -> Tensor:
+        return self.coordinates(covector)
 
     def project(self, u: Tensor) -> Tensor:
         return u - self.magnitudes * dot(self.magnitudes, u, 1)
 
-    restrict = project
+    def restrict(self, c: Tensor) -> Tensor:
+        return self.project(c)
 
     def retract(self, v: Tensor) -> Tensor:
         return unit(self.magnitudes + v, 1).square()

@@ -39,7 +39,7 @@ def value_or_nan(value: Callable[[Any], PerProblem], v: Any) -> PerProblem:
     """Evaluate a cost at a point that no method chose, and that may be outside its domain."""
     try:
         return value(v)
-    except (ArithmeticError, ValueError, torch.linalg.LinAlgError):  # type: ignore[attr-defined]
+    except (ArithmeticError, ValueError, torch.linalg.LinAlgError):
         return np.nan
 
 

@@ -37,7 +37,7 @@ def like(values: np.ndarray, v: Vector) -> Vector:
 
 
 def scaled(factors: PerProblem, v: Vector) -> Vector:
-    return v * (like(factors[..., None], v) if np.ndim(factors) else float(factors))
+    return v * (like(factors[..., None], v) if getattr(factors, "ndim", 0) else float(factors))
 
 
 def choose(chosen: PerProblem, these: Vector, others: Vector | None = None) -> Vector:
@@ -50,7 +50,15 @@ def choose(chosen: PerProblem, these: Vector, others: Vector | None = None) -> V
 
 def where(chosen: PerProblem, these: PerProblem, others: PerProblem) -> PerProblem:
     """Do as `np.where`, and keep one problem's number a scalar, which is far faster."""
-    return np.asarray(np.where(chosen, these, others))[()]
+    if getattr(chosen, "ndim", 0):
+        return np.where(chosen, these, others)
+    found = these if chosen else others
+    return found if hasattr(found, "ndim") else np.asarray(found)[()]
+
+
+def some(chosen: PerProblem) -> bool:
+    """Do as `any`, which takes twenty times as long on a scalar."""
+    return chosen.any() if chosen.ndim else chosen
 
 
 def dots(*pairs: tuple[Vector, Vector]) -> Any:
@@ -68,7 +76,7 @@ def dot(a: Vector, b: Vector) -> PerProblem:
 
 def norm(v: Vector) -> PerProblem:
     if type(v) is np.ndarray:
-        return np.sqrt(dots((v, v))[0])
+        return np.sqrt(np.vecdot(v, v) if v.shape[-1] <= LONGEST_IN_BLAS else dot(v, v))
     return on_host(torch.linalg.vector_norm(wide(v), dim=-1))
 
 
@@ -86,7 +94,9 @@ def random(seed: int, v: Vector) -> Vector:
     count, is_array = v.shape[-1], type(v) is np.ndarray
     draw = _draw if count > LONGEST_CACHED else _cached_draw
     numbers = draw(seed, count, torch.device("cpu") if is_array else v.device)
-    return np.broadcast_to(numbers.numpy(), v.shape) if is_array else numbers.to(v).expand_as(v)
+    if not is_array:
+        return numbers.to(v).expand_as(v)
+    return numbers.numpy() if v.ndim == 1 else np.tile(numbers.numpy(), (len(v), 1))
 
 
 def _draw(seed: int, count: int, device: torch.device) -> torch.Tensor:

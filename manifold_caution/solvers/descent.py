@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..problems.objective import Differentiable, Halted, PerProblem
 from ..problems.point import Point
-from .arrays import Vector, choose, dot, dots, norm, scaled, unit, where
+from .arrays import Vector, choose, dot, dots, norm, random, scaled, some, unit, where
 from .first_order import FirstOrder
 from .first_order.state import ENDED
 from .first_order.vectors import TorchVectors
@@ -14,6 +14,7 @@ from .result import Outcome
 from .run import Run
 from .second_order.certificate import (
     FEW_ITERATIONS,
+    MOST_DENSE,
     RESTART_STEPS,
     Effort,
     Verdict,
@@ -36,6 +37,11 @@ longer step can end at the manifold's edge, where the cost is flat and tells not
 EARLIEST_HANDOVER, LATEST_HANDOVER = 30, 200
 """The least and the most iterations in which L-BFGS must cut the gradient tenfold, or hand over.
 Between them it gets half the dimension: a Newton step takes about that many products."""
+LONG_RUN = 45
+"""A large problem that takes more iterations is too hard for a short search to bound its error."""
+SYMMETRY_BREAKING = 1e-7
+"""A large problem's start is moved by this many units. From a symmetric start, gradients alone would
+never leave the symmetric points, and might end on a saddle too shallow for the search."""
 UNEVEN_UNITS = 1e3
 """With flat entries whose units differ by more than this, trust regions take every step."""
 PATIENCE = 15
@@ -80,6 +86,7 @@ class Descent:
         self._crawling, self._path = 0 * run.nit, 0.0 * run.nit
         self._lengths = np.array([self._path + np.inf, self._path])
         self._first_order: FirstOrder | None = None
+        self._is_judged = False
 
     def solve(self, x: Tensor) -> Outcome:
         run = self.run
@@ -87,7 +94,7 @@ class Descent:
         run.start(self.cost.shown(x, self.here.cost), self.here.gradient_norm)
         try:
             self._begin()
-            while (running := self.status == Status.RUNNING).any():
+            while some(running := self.status == Status.RUNNING):
                 self._judge(self._approach(running))
         except Halted as halt:
             run.halted = halt.status
@@ -117,7 +124,7 @@ class Descent:
         return Outcome(self.landscape.tensor(x), cost, grad_norm, status)
 
     def _end(self, chosen: PerProblem, status: PerProblem) -> None:
-        if (chosen := chosen & (self.status == Status.RUNNING)).any():
+        if some(chosen := chosen & (self.status == Status.RUNNING)):
             self.status = where(chosen, status, self.status)
             self.run.count_evaluations(chosen)
 
@@ -145,7 +152,7 @@ class Descent:
         self._end(~self.here.is_finite, Status.NOT_FINITE)
         self.survey, running = self._survey(self.here), self.status == Status.RUNNING
         self.regions, survey = self._regions(self.survey), self.survey
-        if len(survey.flat) and running.any():
+        if len(survey.flat) and some(running):
             chart = survey.measure(self.here, running, balances=False)[0]
             self.here = chart.site
             self._hand_over(running & (survey.unevenness() > UNEVEN_UNITS))
@@ -153,6 +160,18 @@ class Descent:
             chart = survey.guess(self.here)
         is_wrong, survey.curvature = check_gradient(chart, running)
         self._end(is_wrong, Status.WRONG_GRADIENT)
+        is_far = running & (chart.gradient_norm > CRAWL * survey.curvature)
+        if (
+            self._adapts
+            and self.cost.is_users
+            and chart.gradient.shape[-1] > MOST_DENSE
+            and some(is_far)
+        ):
+            d = unit(
+                chart.face(random(16, chart.gradient) * (self.here.egrad != 0), holds_all=True)
+            )
+            there = self.landscape.site(chart.reach(choose(is_far, SYMMETRY_BREAKING * d)))
+            self.here = self.here.replaced(is_far & there.is_finite, there)
         size = np.maximum(np.maximum(norm(self.here.x), survey.greatest_unit()), 1)
         self._greatest_size, self._first_cost = size / self.cost.eps**2, self.here.cost
         self._first_norm = self.here.gradient_norm
@@ -174,11 +193,11 @@ class Descent:
     def _approach(self, running: PerProblem) -> PerProblem:
         """Take steps until the certificate may pass. Return whether no more can be gained."""
         is_spent = running & False
-        if (chosen := running & ~self.uses_regions & (self._idle < MOST_IDLE)).any():
+        if some(chosen := running & ~self.uses_regions & (self._idle < MOST_IDLE)):
             is_slow = chosen & self._use_gradients(chosen)
             self._hand_over(is_slow & (self.goal is None))
             is_spent = is_slow & (self.run.nit >= self._maxiter)
-        if (chosen := running & self.uses_regions & ~is_spent).any():
+        if some(chosen := running & self.uses_regions & ~is_spent):
             is_spent = is_spent | self._use_regions(chosen)
         self._end(~(norm(self.here.x) < self._greatest_size), Status.DIVERGED)
         if self.goal is not None:
@@ -201,11 +220,14 @@ class Descent:
             "allowance": allowance
             if self._adapts and self.cost.is_users
             else np.iinfo(np.int32).max,
-            "patience": self._patience,
+            "patience": max(self._patience, allowance * (self._adapts and count > MOST_DENSE)),
             "tol": self._tolerance(),
             "share": share / (1 if survey.has_few_entries else 10 * count**0.5)
             if has_flat
             else share * np.fmin(least / size, 1),
+            "long_run": run.nit + LONG_RUN
+            if count > MOST_DENSE and self.cost.eps < 1e-10
+            else self._maxiter,
             "has_flat": has_flat,
             "point_size": np.maximum(size, greatest),
             "least_size": greatest,
@@ -228,7 +250,7 @@ class Descent:
             if not room:  # a decision counts at most one iteration
                 room, history = 100, run.reserve(method["nit"], 100)
             pending, room = method.decide(history, run.elapsed()), room - 1
-            if is_watched and (has_moved := method["nit"] > run.nit).any():
+            if is_watched and some(has_moved := method["nit"] > run.nit):
                 run.nit = method["nit"]
                 self._show(method.site(), has_moved)
                 check()
@@ -236,6 +258,14 @@ class Descent:
                 break
             method.serve(pending)
         self.here, run.nit, self._first_order = method.site(), method["nit"], None
+        if (
+            estimated := self.landscape.is_compiled
+            & ~method["needs_cost"]
+            & chosen
+            & (run.nit > settings["nit"])
+        ).any():
+            self.here.cost = self.landscape.value(self.here.x)  # the slopes had stood in for it
+            run.write(estimated & self.cost.is_users, cost=self.here.cost)
         seen = method["greatest_curvature"] * least**2
         survey.curvature = where(chosen & (seen < np.inf), seen, survey.curvature)
         self._patience = min(2 * self._patience, options.maxiter + 1)
@@ -255,10 +285,10 @@ class Descent:
     def _use_regions(self, chosen: PerProblem, once: bool = False) -> PerProblem:
         """Run trust regions, and return whether they ran out of iterations."""
         run, going = self.run, chosen
-        while (going := going & (self.status == Status.RUNNING) & (self._idle < MOST_IDLE)).any():
+        while some(going := going & (self.status == Status.RUNNING) & (self._idle < MOST_IDLE)):
             tol, size = self._tolerance(), self.here.gradient_norm
             going = going & ~(size <= tol) & (norm(self.here.x) < self._greatest_size)
-            if not (active := going & (run.nit < self._maxiter)).any():
+            if not some(active := going & (run.nit < self._maxiter)):
                 break
             move = self.regions.iterate(
                 self.here, active, np.nan_to_num(np.fmin(tol / size, 1)) * (tol > 0)
@@ -283,7 +313,7 @@ class Descent:
         )
         self._lengths = np.where(chosen, extremes, self._lengths)
         self._crawling = where(chosen, (self._crawling + 1) * (length < CRAWL), self._crawling)
-        if (is_suspect := chosen & (self._crawling >= CRAWL_STEPS)).any():
+        if some(is_suspect := chosen & (self._crawling >= CRAWL_STEPS)):
             chart, self._crawling = self.survey.chart(self.here), self._crawling * ~is_suspect
             noise = measure_noise(chart, is_suspect)
             self._end(check_gradient(chart, is_suspect)[0], Status.WRONG_GRADIENT)
@@ -292,7 +322,7 @@ class Descent:
 
     def _move(self, there: Site, chosen: PerProblem) -> None:
         """Count the step of the chosen problems as an iteration."""
-        if chosen.any():
+        if some(chosen):
             length = self.here.point.length(self.here.point.difference(there.x))
             here = self.here = self.here.replaced(chosen, there)
             self._path = self._path + where(chosen, length, 0.0)
@@ -302,7 +332,7 @@ class Descent:
     def _jump(self, there: Site, chosen: PerProblem) -> None:
         """Go on from a better point that the method had not seen."""
         self._end(chosen & (self.run.nit >= self._maxiter), Status.MAX_ITERATIONS)
-        if (is_stuck := chosen & (~there.is_finite | (self._refuted >= MOST_REFUTED))).any():
+        if some(is_stuck := chosen & (~there.is_finite | (self._refuted >= MOST_REFUTED))):
             self._end(is_stuck, where(self._has_run_off(), Status.DIVERGED, Status.STALLED))
         chosen = chosen & (self.status == Status.RUNNING)
         self._move(there, chosen)
@@ -313,40 +343,56 @@ class Descent:
     # The verdict.
 
     def _judge(self, is_final: PerProblem) -> None:
-        if not (wanted := self.status == Status.RUNNING).any():
+        if not some(wanted := self.status == Status.RUNNING):
             return None
         if self.goal is not None:
             return self._end(wanted, Status.STALLED)
-        chart, noise = self.survey.measure(self.here, wanted)
-        self.here = chart.site
-        # The certificate does not trust a user's Hessian, which may be Gauss and Newton's.
-        is_exact = self.regions.is_exact and self.uses_regions.any() and self.cost.hessp is None
-        hessian = Hessian(chart, noise, self.survey.curvature, bool(is_exact))
         tol, errors = self._tolerance(), self.cost.differences and self.cost.differences.errors
         meets_tol = self.here.gradient_norm <= tol
         if errors is not None:
             meets_tol = meets_tol & (np.linalg.norm(errors, axis=-1) <= tol)
-        verdict = certify(
-            hessian, self._effort(wanted), wanted, meets_tol, is_final, self.survey.had_effect
+        # The certificate does not trust a user's Hessian, which may be Gauss and Newton's.
+        is_exact = self.regions.is_exact and some(self.uses_regions) and self.cost.hessp is None
+        # Where all has gone well, the noise is only measured if rounding alone does not explain it.
+        is_plain = errors is None and not (
+            len(self.survey.flat) or self._has_edge or self._is_judged or some(self.uses_regions)
         )
+        for measures in (False, True)[not is_plain :]:
+            if measures:
+                chart, noise = self.survey.measure(self.here, wanted)
+            else:
+                chart = self.survey.chart(self.here)
+                noise = Noise.expected(chart, self.survey.curvature)
+            hessian = Hessian(chart, noise, self.survey.curvature, bool(is_exact))
+            verdict = certify(
+                hessian,
+                self._effort(wanted, measures),
+                wanted,
+                meets_tol,
+                is_final,
+                self.survey.had_effect,
+            )
+            if not some(wanted & (verdict.status != Status.CONVERGED)):
+                break
+        self.here, self._is_judged = chart.site, True
         self.survey.curvature = where(hessian.norm > 0, hessian.norm, self.survey.curvature)
         is_open = verdict.status == Status.RUNNING
-        if (refuted := wanted & is_open & verdict.is_refuted).any():
+        if some(refuted := wanted & is_open & verdict.is_refuted):
             self._jump(self.landscape.site(chart.reach(choose(refuted, verdict.step))), refuted)
-        if (ending := wanted & ~is_open).any():
+        if some(ending := wanted & ~is_open):
             self._conclude(chart, noise, verdict, ending, ending & ~meets_tol)
-        if (unfinished := wanted & is_open & ~refuted).any():
+        if some(unfinished := wanted & is_open & ~refuted):
             self._end(unfinished & (self.run.nit >= self._maxiter), Status.MAX_ITERATIONS)
             self._go_on(chart, noise, verdict.step, unfinished & (self.status == Status.RUNNING))
         return None
 
-    def _effort(self, wanted: PerProblem) -> Effort:
+    def _effort(self, wanted: PerProblem, is_measured: bool) -> Effort:
         options, steps, count = self.options, self.options.screen_steps, self.here.x.shape[-1]
-        is_short = (wanted & (self.run.nit <= FEW_ITERATIONS)).any()
+        is_short = some(wanted & (self.run.nit <= FEW_ITERATIONS))
         if steps and is_short and (self.cost.precondition is None or not self.run.nit):
             steps = max(steps, min(2 * count, options.max_inner))
-        is_dense = self.regions.is_dense and bool(self.uses_regions.any())
-        return Effort(is_dense, steps, options.max_inner)
+        is_dense = self.regions.is_dense and bool(some(self.uses_regions))
+        return Effort(is_dense, steps, options.max_inner * is_measured)
 
     def _go_on(self, chart: SiteChart, noise: Noise, step: Vector, chosen: PerProblem) -> None:
         """Take the certificate's Newton step if it gains, and else one within a trust region."""
@@ -356,7 +402,7 @@ class Descent:
         self._note_progress(chosen, gains & (trial.decrease > FALL * noise.cost), norm(step))
         self._move(trial.site, gains)
         self._hand_over(chosen)
-        if (unmoved := chosen & ~gains & ~self.uses_regions).any():
+        if some(unmoved := chosen & ~gains & ~self.uses_regions):
             self._use_regions(unmoved, once=True)
 
     def _conclude(
@@ -371,7 +417,7 @@ class Descent:
         run, found, status = self.run, verdict.findings, verdict.status
         self._end(check_gradient(chart, ending)[0], Status.WRONG_GRADIENT)
         is_stalled = ending & (status == Status.STALLED)
-        if is_stalled.any() and self.regions.is_exact and self.cost.has_hessian:
+        if some(is_stalled) and self.regions.is_exact and self.cost.has_hessian:
             self.regions.is_exact = False  # the products may be wrong
             self._idle, ending = self._idle * ~is_stalled, ending & ~is_stalled
         is_doubted = needs_restarts(chart, found, run.nit <= FEW_ITERATIONS) & (
@@ -382,19 +428,19 @@ class Descent:
             (self._leave_edge, ending & self._has_edge),
             (self._restart, is_smooth & is_doubted),
         ):
-            if (chosen := chosen & ending & (self.status == Status.RUNNING)).any():
+            if some(chosen := chosen & ending & (self.status == Status.RUNNING)):
                 there, is_better = way_out(chart, verdict.noise, chosen)
                 self._jump(there, is_better)
                 ending = ending & ~is_better
         polishes = polishes & ending & (status == Status.CONVERGED) & (run.nit < self._maxiter)
-        if (polishes := polishes & (norm(verdict.step) > 0)).any():
+        if some(polishes := polishes & (norm(verdict.step) > 0)):
             there = try_step(chart, noise, verdict.step, polishes).site
             is_better = norm(there.gradient * chart.units) < np.maximum(
                 chart.gradient_norm / 2, noise.size
             )
             allowed = 0 if self.options.method.monotone else FALL * noise.cost
             self._move(there, polishes & is_better & (there.cost <= chart.cost + allowed))
-        if (is_failure := ending & (status != Status.CONVERGED)).any():
+        if some(is_failure := ending & (status != Status.CONVERGED)):
             status = where(is_failure & self._has_run_off(), Status.DIVERGED, status)
         run.explain(verdict, ending, self.survey.flat)
         self._end(ending, status)
@@ -434,14 +480,14 @@ class Descent:
         """Solve again from a few points nearby. Return the first that ends clearly lower."""
         best, target = chart.site, chart.cost - FALL * noise
         for step in restarts(chart):
-            if not (pending := chosen & ~(best.cost < target)).any():
+            if not some(pending := chosen & ~(best.cost < target)):
                 break
             site = self.landscape.site(
                 chart.reach(choose(pending, step if chart.is_bounded else chart.face(step)))
             )
             regions = self._regions(self._survey(site))
             for _ in range(RESTART_STEPS):
-                if not (pending := pending & site.is_finite & ~(site.cost < target)).any():
+                if not some(pending := pending & site.is_finite & ~(site.cost < target)):
                     break
                 site, has_moved, is_done, *_ = regions.iterate(site, pending, 0.0)
                 pending = pending & has_moved & ~is_done

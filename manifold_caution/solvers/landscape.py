@@ -68,12 +68,11 @@ class CompiledPoint:
             compiled("..kernels.geometry"),
         )
         self.x = self.magnitudes = x
-        self._rows = x.reshape(-1, x.shape[-1])
+        self._flat = x.ravel()
 
     def _apply(self, task: int, start: Vector, egrad: Vector, v: Vector) -> np.ndarray:
-        out, x = np.array(start, order="C"), self._rows
-        given = egrad.reshape(x.shape), np.ascontiguousarray(v).reshape(x.shape)
-        self._kernels.apply(task, out.reshape(x.shape), x, *given, self._blocks)
+        out = start.copy()
+        self._kernels.apply(task, out.ravel(), self._flat, egrad.ravel(), v.ravel(), self._blocks)
         return out
 
     def face(self, v: Vector, *_: Vector) -> np.ndarray:

@@ -43,11 +43,9 @@ class FeasibleChart(Chart):
         if len(index):
             x = on_host(model.x)
             lengths = x, x - problem.start, problem.high - x, x - problem.low
-            size, travelled, up, down = (
-                abs(v[problem.flat]) / model.scales[index] for v in lengths
-            )
+            x, heading, up, down = (v[problem.flat] / model.scales[index] for v in lengths)
             self.entries = Entries(
-                index, size, travelled, travelled + 1, (up, down), 1 / model.scales[index]
+                index, abs(x), heading, abs(heading) + 1, (up, down), 1 / model.scales[index]
             )
 
     def _fitted_multipliers(self) -> Array:

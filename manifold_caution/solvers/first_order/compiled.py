@@ -10,7 +10,7 @@ from ..._private import NO_REFERENCE_COUNTS
 from ...kernels import geometry
 from ...kernels.jit import LEAN, cached, internal_uncounted
 from . import directions, iteration, line_search
-from .state import DIRECTION, ENDED, G_TRIAL, MOMENTUM, PAIRS, SUM, TRIAL, G, S, State, Y
+from .state import COST, DIRECTION, ENDED, G_TRIAL, MOMENTUM, PAIRS, SUM, TRIAL, G, S, State, Y
 
 Array = np.ndarray
 
@@ -35,14 +35,20 @@ def _measure(s: State, stored: Array, held: Array, gram: Array, x: Array, egrad:
     for i in range(len(x)):
         slope, change = slope + g[i] * held[D, i], change + stored[G, i] * step[i]
         x_square, egrad_square = x_square + x[i] * x[i], egrad_square + egrad[i] * egrad[i]
-    for k in range(PAIRS + 2 * min(s.pairs, s.memory)):
-        if k <= G or k >= PAIRS:
-            row, with_g, with_s, with_y = stored[k], 0.0, 0.0, 0.0
-            for i in range(len(x)):
-                with_g += row[i] * g[i]
-                with_s += row[i] * step[i]
-                with_y += row[i] * y[i]
-            gram[G_TRIAL, k], gram[S, k], gram[Y, k] = with_g, with_s, with_y
+    for k in range(G + 1):
+        row, with_g, with_s, with_y = stored[k], 0.0, 0.0, 0.0
+        for i in range(len(x)):
+            with_g += row[i] * g[i]
+            with_s += row[i] * step[i]
+            with_y += row[i] * y[i]
+        gram[G_TRIAL, k], gram[S, k], gram[Y, k] = with_g, with_s, with_y
+    # No direction needs the new step's products with older pairs.
+    for k in range(PAIRS, PAIRS + 2 * min(s.pairs, s.memory), 2):
+        old_s, old_y, sg, sy, yg, yy = stored[k], stored[k + 1], 0.0, 0.0, 0.0, 0.0
+        for i in range(len(x)):
+            sg, sy = sg + old_s[i] * g[i], sy + old_s[i] * y[i]
+            yg, yy = yg + old_y[i] * g[i], yy + old_y[i] * y[i]
+        gram[G_TRIAL, k], gram[G_TRIAL, k + 1], gram[Y, k], gram[Y, k + 1] = sg, yg, sy, yy
     s.trial_norm, s.trial_length = np.sqrt(gram[G_TRIAL, G_TRIAL]), np.sqrt(gram[S, S])
     s.trial_size, s.trial_egrad_norm = np.sqrt(x_square), np.sqrt(egrad_square)
     s.trial_slope, s.linear_change, s.trial_terms = slope, change, s.trial_size * s.trial_egrad_norm
@@ -57,12 +63,12 @@ def _copy(out: Array, v: Array) -> None:
 @internal_uncounted
 def _combine(out: Array, weights: Array, stored: Array) -> None:
     for i in range(len(out)):
-        out[i] = 0.0
-    for k in range(G, len(weights)):
-        weight, row = weights[k], stored[k]
-        if weight != 0:
+        out[i] = weights[G] * stored[G, i]
+    for k in range(SUM, len(weights), 2):
+        a, b, first, second = weights[k], weights[k + 1], stored[k], stored[k + 1]
+        if a != 0 or b != 0:
             for i in range(len(out)):
-                out[i] += weight * row[i]
+                out[i] += a * first[i] + b * second[i]
 
 
 @internal_uncounted
@@ -101,8 +107,9 @@ def advance(
             _copy(stored[G_TRIAL], egrads[problem])
             geometry.project(stored[G_TRIAL], x, blocks)
             _measure(s, stored, all_held[problem], gram, x, egrads[problem])
-            is_finite = abs(costs[problem]) < np.inf and s.trial_norm < np.inf
-            s.trial_cost = costs[problem] if is_finite else np.nan
+            by_slopes = s.cost + (s.linear_change + gram[G_TRIAL, S]) / 2
+            cost = costs[problem] if s.needs_cost else by_slopes
+            s.trial_cost = cost if abs(cost) < np.inf and s.trial_norm < np.inf else np.nan
         while s.request != ENDED and (has_vectors or s.is_served):
             iteration.resume(s, gram, weights[problem], tables[problem], history[problem], now)
             if not has_vectors:
@@ -124,6 +131,8 @@ def advance(
                 geometry.project(held[D], held[X], blocks)
                 _describe(s, held[D], stored[G])
             elif s.request == TRIAL:
+                s.needs_cost = s.monotone or -s.slope * s.t > line_search.rounding_of_cost(s) / 64
+                pending |= COST * s.needs_cost
                 geometry.retract(x, held[X], held[D], s.t, blocks)
                 break
         pending |= s.request

@@ -29,6 +29,8 @@ USABLE_COSINE = 1e-10
 """A pair whose s and y are nearer to orthogonal would make L-BFGS indefinite, to rounding."""
 FADING = 0.8
 """Old extremes of curvature fade by this factor a step, so that the start sets no scale."""
+RESOLVED = 1e-14
+"""A gradient under this share of ‖H‖·‖x‖ is as small as a backward stable solver leaves it."""
 NEAR_ZERO = 1e-7
 """A flat point that is heading for zero keeps this share of the distance travelled as its size."""
 
@@ -144,6 +146,9 @@ def _ends(s: State) -> bool:
         # ‖g‖ / curvature bounds the Newton step. Steps overstate the least curvature, hence the 4.
         # A step may be short by chance, hence the 100.
         enough, shortest = negligible * s.least_curvature / 4, negligible / 100
+        if s.nit > s.long_run:  # the least curvature is then too costly to bound
+            enough = min(enough, RESOLVED / 4 * s.greatest_curvature * s.point_size)
+            shortest = s.eps * s.point_size
     noise = max(2 * s.eps * s.egrad_norm, s.gradient_error)
     if s.norm <= noise or s.norm <= enough < np.inf or 0 < s.step_length <= shortest:
         return True

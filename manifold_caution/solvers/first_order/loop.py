@@ -12,7 +12,7 @@ from ..landscape import NO_BLOCKS, Site, compiled
 from . import iteration
 from .atlas import Cascade
 from .line_search import WINDOW
-from .state import BEGIN, DIRECTION, ENDED, PAIRS, PRECONDITION, SCALE, STATE, TRIAL, G
+from .state import BEGIN, COST, DIRECTION, ENDED, PAIRS, PRECONDITION, SCALE, STATE, TRIAL, G
 from .vectors import TorchVectors
 
 _NO_VECTORS = NO_BLOCKS, *[np.zeros((0, 0, 0))] * 2, np.zeros((0, 0)), np.zeros(0), np.zeros((0, 0))
@@ -88,7 +88,9 @@ class FirstOrder:
         """Serve one kind of request. Trials come last, so that each serves all the problems."""
         if self.landscape.is_compiled:
             self.landscape.check()
-            self._egrads = self.landscape.cost.on_arrays(self._points, self._costs)
+            self._egrads = self.landscape.cost.on_arrays(
+                self._points, self._costs if pending & COST else None
+            )
             return self._share_errors()
         kind = next(kind for kind in (SCALE | PRECONDITION, DIRECTION, TRIAL) if pending & kind)
         vectors, self._states["is_served"] = self._vectors, self._states["request"] & kind

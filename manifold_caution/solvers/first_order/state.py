@@ -27,7 +27,8 @@ BEGIN = 0
 SCALE, PRECONDITION = 1, 2  # precondition a combination: the last y, or a direction
 DIRECTION = 4  # project or mask a combination, and report its `slope` and `length`
 TRIAL = 8  # evaluate the point that is reached along t times the direction
-ENDED = 16
+COST = 16  # and not only its gradient
+ENDED = 32
 
 GRADIENT_DESCENT, MOMENTUM, CONJUGATE_GRADIENT, BARZILAI_BORWEIN, LBFGS, ATLAS = range(6)
 ARMIJO, STRONG_WOLFE, NON_MONOTONE = range(3)
@@ -50,6 +51,7 @@ class State:
     patience: int  # the most iterations without a new least cost or gradient
     tol: float  # a gradient norm at which to end, or NaN
     share: float  # of the point's size, under which a step is negligible
+    long_run: int  # the iterations after which it goes on until the gradient is only rounding
     has_flat: bool  # whether that size is at most the distance travelled
     least_size: float
     greatest_size: float
@@ -65,6 +67,7 @@ class State:
     leaves_best: bool  # whether the present one must first be kept, as the best
     slot: int  # the row in which to keep the step's pair, or 0
     t: float
+    needs_cost: bool  # whether the trial's cost can differ from this one by more than rounding
     averaging: bool  # whether Atlas's step is LookAhead's
 
     # What is reported about a direction, and a trial point.

@@ -11,11 +11,25 @@ from typing import NamedTuple
 import numpy as np
 
 from ...problems.objective import PerProblem
-from ..arrays import Vector, choose, dot, host, like, namespace, norm, random, scaled, unit, where
+from ..arrays import (
+    Vector,
+    choose,
+    dot,
+    host,
+    like,
+    namespace,
+    norm,
+    random,
+    scaled,
+    some,
+    unit,
+    where,
+)
+from ..first_order.iteration import RESOLVED
 from ..status import Status
 from .chart import Chart, accepted_share
 from .conjugate_gradients import truncated_cg
-from .ladder import FALL, RISE, Climb, climb, comb, has_kink
+from .ladder import FALL, RISE, Climb, climb, comb, has_kink, rise_along
 from .noise import SIGNIFICANT
 from .products import WIDEST, Hessian
 from .spectrum import Spectrum, decompose, least_on_cone
@@ -112,8 +126,8 @@ def certify(
         chart, noise, hessian.norm, audited & (is_suspect | ~is_refuted), is_suspect
     )
     is_stationary = is_stationary & ~_is_hidden(hessian, found.is_convex)
-    is_shown = is_stationary & found.is_convex
-    is_flat = plateau.any(-1) & ~is_shown & ~meets_tol
+    plateau = plateau | _has_run_off(chart, level, audited & ~is_refuted)
+    is_flat = plateau.any(-1) & ~meets_tol
     status = np.select(
         [is_kinked, is_refuted | ~audited, is_flat, is_stationary],
         [Status.NOT_SMOOTH, Status.RUNNING, Status.FLAT, Status.CONVERGED],
@@ -166,9 +180,12 @@ def _examine(
     # On an easy problem that is all: the error is at most ‖g‖ / λ.
     bound = (chart.gradient_norm + hessian.noise.size) / least
     is_near = found.is_convex & (bound <= SIGNIFICANT * chart.least_tolerance)
-    if not (open_ := wanted & ~is_near & ~meets_tol).any():
-        step = scaled(where(is_near, -1 / hessian.norm, 0.0), chart.gradient)
-        return found._replace(step=step, is_stationary=is_near)
+    # Or else the gradient is so small that a Newton step could add no digits.
+    if count > MOST_DENSE and not chart.is_preconditioned:
+        is_resolved = chart.gradient_norm + hessian.noise.size <= RESOLVED * hessian.norm
+        is_near = is_near | (is_resolved & (bound <= accepted_share(chart.eps) ** 1.5))
+    if not some(open_ := wanted & ~is_near & ~meets_tol):
+        return found._replace(is_stationary=is_near)
     if count <= MOST_DENSE and not (found.is_convex | ~open_).all():
         return _examine_densely(hessian, effort, wanted, is_final)
     step, is_stationary = _solve_newton(hessian, effort, open_, least * found.is_convex)
@@ -230,7 +247,7 @@ def _is_short(
     doubted = doubted & is_short & (chart.gradient_norm > NOISE_MARGIN * hessian.noise.size)
     doubted = doubted & (chart.gradient_norm > RISE * hessian.noise.cost)
     doubted = doubted & (norm(step) > 4 * np.maximum(norm(hessian.noise.nudge), chart.eps))
-    if doubted.any():
+    if some(doubted):
         after = norm(chart.gradient + chart.change(choose(doubted, step)))
         is_short = is_short & ~(doubted & ~(after <= chart.gradient_norm / 2))
     return is_short
@@ -255,12 +272,7 @@ def _examine_densely(
         greatest * hessian.width > RISE * hessian.noise.size
     )
     margins = SIGNIFICANT * errors + 2 * np.asarray(chart.gradient_norm)[..., None]
-    # A curvature passes for zero only if its error is far below every curvature that is known.
-    is_known = abs(curvatures) > SIGNIFICANT * errors
-    is_blurred = SYMMETRY_GAP * (errors * ~is_known).max(-1) > np.where(
-        is_known, abs(curvatures), np.inf
-    ).min(-1)
-    is_stationary = is_stationary & ~is_rough & ~is_blurred
+    is_stationary = is_stationary & ~is_rough & ~_is_blurred(chart, curvatures, errors)
     is_doubted = (curvatures <= margins) & (effort.search_steps > 0)
     doubts = [
         (spectrum.axes[..., i, :], curvatures[..., i][()], wanted & (is_doubted[..., i] | (i == 0)))
@@ -270,11 +282,11 @@ def _examine_densely(
         (curvatures > margins).all(-1),
         (is_doubted & (curvatures < -margins)).any(-1),
     )
-    if (is_cornered := wanted & is_concave & _has_weak_bounds(chart)).any():
+    if some(is_cornered := wanted & is_concave & _has_weak_bounds(chart)):
         direction, least = least_on_cone(chart, spectrum, is_cornered)
         doubts.append((direction, least, least < 0))
     # Where every curvature is known, a step that may be noise can do no harm.
-    if (is_settled := is_stationary & is_convex).any():
+    if some(is_settled := is_stationary & is_convex):
         step = step._replace(
             vector=choose(is_settled, spectrum.step(chart, radius, 0.0).vector, step.vector)
         )
@@ -282,6 +294,18 @@ def _examine_densely(
     return Findings(
         step.vector, is_stationary, is_convex, is_searched, is_concave, doubts, spectrum
     )
+
+
+def _is_blurred(chart: Chart, curvatures: np.ndarray, errors: np.ndarray) -> PerProblem:
+    """Whether a differenced cost's curvatures fade into their errors, with no gap as at a symmetry."""
+    if chart.gradient_errors is None or chart.curved is not None:
+        return np.False_
+    is_known = abs(curvatures) > SIGNIFICANT * errors
+    least = np.where(is_known, abs(curvatures), np.inf).min(-1)
+    floor = np.maximum(
+        SYMMETRY_GAP * (errors * ~is_known).max(-1), chart.eps**0.5 * curvatures.max(-1)
+    )
+    return ~is_known.all(-1) & (least < floor)
 
 
 def _is_hidden(hessian: Hessian, is_convex: PerProblem) -> PerProblem:
@@ -334,14 +358,14 @@ def _audit(
             for s, end in zip((1, -1), limits, strict=True)
         ]
         for sign, side in zip((1, -1), sides, strict=True):
-            if (is_best := side.fall > fall).any():
+            if some(is_best := side.fall > fall):
                 step = scaled(sign * side.best, d)
                 is_best = is_best & ~chart.is_negligible(step, is_final=True)
                 fall, better = where(is_best, side.fall, fall), choose(is_best, step, better)
         return sides
 
     for d, curvature, doubted in found.doubts:
-        if (chosen := wanted & doubted & (fall == 0)).any():
+        if some(chosen := wanted & doubted & (fall == 0)):
             size = (
                 1.0 if entries is None else np.maximum(norm(entries.size), norm(entries.travelled))
             )
@@ -349,7 +373,7 @@ def _audit(
             far = far if chart.curved is None else np.minimum(far, 1 / norm(d * chart.curved))
             walk(d, curvature, (np.maximum(far, 1),) * 2, chosen)
     plateau = np.zeros(had_effect.shape, bool)
-    if entries is None or not (wanted := wanted & (fall == 0)).any():
+    if entries is None or not some(wanted := wanted & (fall == 0)):
         return fall, better, plateau
     rooms = [np.minimum(host(room), LONGEST_LADDER) for room in entries.room]
     lengths = np.maximum(host(entries.size), host(entries.travelled))
@@ -373,11 +397,10 @@ def _audit(
             finest[..., k],
         )
         is_level[..., k] = is_free & ~up.rose & ~down.rose
-        plateau[..., k] = is_free & _is_on_plateau(up, down, lengths[..., k], had_effect[..., k])
-    if (
-        len(entries.index) <= MOST_DENSE
-        and (unused := is_level & ~plateau & wanted[..., None]).any()
-    ):
+        plateau[..., k] = is_free & _is_on_plateau(
+            up, down, lengths[..., k], had_effect[..., k] & ~(found.is_stationary & found.is_convex)
+        )
+    if len(entries.index) <= MOST_DENSE and some(unused := is_level & ~plateau & wanted[..., None]):
         # Long rungs may have stepped over all that these entries do.
         d = namespace(better).zeros_like(better)
         d[..., entries.index] = like(unused * lengths, d)
@@ -389,6 +412,23 @@ def _audit(
     ):  # a cost with no effect at all has underflowed
         plateau |= is_level.all(-1, keepdims=True)
     return fall, better, plateau & np.asarray(wanted)[..., None]
+
+
+def _has_run_off(chart: Chart, level: PerProblem, wanted: PerProblem) -> np.ndarray:
+    """Return the entries that have come down a slope which does not rise again beyond the point."""
+    if (entries := chart.entries) is None:
+        return np.zeros(0, bool)
+    xp, heading = namespace(entries.heading), entries.heading
+    has_room = xp.where(heading > 0, *entries.room) > entries.travelled
+    d = xp.zeros_like(chart.gradient)
+    d[..., entries.index] = heading * has_room
+    d = chart.face(d, holds_all=True)
+    if some(wanted):
+        wanted = wanted & (rise_along(chart, np.float64(1), d, wanted) <= RISE * level)
+    if some(wanted):
+        wanted = wanted & (rise_along(chart, np.float64(-1), d, wanted) > RISE**2 * level)
+    lengths = abs(host(d[..., entries.index]))
+    return np.asarray(wanted)[..., None] & (lengths > lengths.max(-1, keepdims=True) / 10)
 
 
 def _axis(v: Vector, index: int) -> Vector:
@@ -412,7 +452,9 @@ def _doubted_entries(
             (spectrum.curvatures[..., None, :] @ spectrum.axes**2)[..., 0, entries.index]
         )
         return [(k, diagonal[..., k][()]) for k in range(len(entries.index))]
-    if (found.is_convex & found.is_stationary | ~wanted).all() and len(entries.index) > FEW:
+    if len(entries.index) <= MOST_DENSE:
+        return [(k, hessian.norm) for k in range(len(entries.index))]
+    if (found.is_convex & found.is_stationary | ~wanted).all():
         return []
     changes = abs(hessian.times(unit(chart.face(random(12, chart.gradient))), wanted))
     changes = host((changes + abs(chart.whole_gradient))[..., entries.index])
@@ -430,6 +472,8 @@ def _is_on_plateau(
     """Whether the cost is level along an entry, though it depends on it elsewhere."""
     is_level = ~up.rose & ~down.rose & had_effect
     for side, other in ((up, down), (down, up)):
-        is_one_sided = ~side.rose & other.rose & (side.reach > FALL * other.reach)
+        is_one_sided = (
+            ~side.rose & other.rose & (side.reach > np.maximum(FALL * other.reach, length))
+        )
         is_level = is_level | is_one_sided | (side.is_abrupt & (side.reach > UNCERTAINTY * length))
     return is_level

@@ -18,6 +18,11 @@ VANISHED = 1e-15
 """An entry counts as zero once it is this share of the distance that it has come."""
 
 
+def underflow(eps: float) -> float:
+    """Return the change in cost below which numbers of this precision lose their digits."""
+    return 1e-300 if eps < 1e-10 else 1e-36
+
+
 def negligible_share(eps: float) -> float:
     return max(AIM, ROUNDING_UNITS * eps)
 
@@ -32,14 +37,18 @@ class Entries:
 
     index: np.ndarray
     size: Vector
-    travelled: Vector
-    """How far each is from its start. Unlike its size, this does not depend on the origin."""
+    heading: Vector
+    """Each one less its start. Unlike its size, this does not depend on the origin."""
     farthest: Vector
-    """The most that this has been."""
+    """The greatest distance that each has been from its start."""
     room: tuple[Vector, Vector]
     """How far each may rise, and fall, before it meets a bound."""
     one: Vector
     """The number 1. It is only ever a reason to doubt a point that has no other length."""
+
+    @cached_property
+    def travelled(self) -> Vector:
+        return abs(self.heading)
 
     def tolerances(self, eps: float) -> Vector:
         """Return the longest move of each that is negligible."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...problems.objective import PerProblem
-from ..arrays import Vector, choose, dots, namespace, norm, scaled, unit, where
+from ..arrays import Vector, choose, dots, namespace, norm, scaled, some, unit, where
 from .chart import negligible_share
 from .products import Hessian
 
@@ -49,26 +49,27 @@ def truncated_cg(
     Along a symmetry the curvature is zero, and dividing by it magnifies the residual's `error`.
     So below that, the solve ends before it drifts by a length that matters.
     """
-    chart, r = hessian.chart, gradient
+    chart, r = hessian.chart, hessian.chart.face(gradient)  # no step removes what is off the face
     p = d = hd = weakest = namespace(r).zeros_like(r)
     first = residual = norm(r)
     zero, count = np.zeros_like(first)[()], 0
     curvature, least, model, square, drift = zero + 1, zero + np.inf, zero, zero, zero
     active, is_inside = wanted & (first > 0), zero == 0
-    while active.any() and count < limit:
+    most_drift = negligible_share(chart.eps) / 2
+    while some(active) and count < limit:
         z, count = chart.precondition(r, shift is not None), count + 1
         # Explicit conjugation tolerates inexact products (Notay, 2000). Rounding leaves the face.
         d = unit(chart.face(scaled(dots((z, hd))[0] / curvature, d) - z))
         hd = hessian.times(d, active)
         hd = hd if shift is None else hd + scaled(shift, d)
         slope, curvature, overlap = dots((r, d), (d, hd), (p, d))
-        if (is_weaker := active & (curvature < least)).any():
+        if some(is_weaker := active & (curvature < least)):
             least, weakest = where(is_weaker, curvature, least), choose(is_weaker, d, weakest)
         t, room = -slope / curvature, radius * radius - square
         leaves = active & ~((curvature > 0) & (t * (2 * overlap + t) < room))
         drift = drift + abs(t) * (residual <= error)
-        is_still = ~active | (drift > negligible_share(chart.eps) / 2)
-        if (leaves | is_still).any():
+        is_still = ~active | (drift > most_drift)
+        if some(leaves | is_still):
             to_boundary = np.copysign(np.sqrt(overlap * overlap + abs(room)), -slope) - overlap
             is_still = is_still | leaves & ((abs(slope) < FLAT_SHARE * first) | (radius == np.inf))
             t = where(is_still, 0.0, where(leaves, to_boundary, t))
@@ -77,7 +78,7 @@ def truncated_cg(
             curvature, d = where(t == 0, 1.0, curvature), choose(t != 0, d)
         p, r = p + scaled(t, d), r + scaled(t, hd)
         model, square = model + t * t * curvature, square + t * (2 * overlap + t)
-        residual = np.minimum(residual, norm(r))
+        residual = where((size := norm(r)) < residual, size, residual)
         active = active & (residual > target)
     least = least if shift is None else least - shift
     return Solution(Step(p, model, is_inside), residual, weakest, least, count)

@@ -3,7 +3,8 @@
 import numpy as np
 
 from ...problems.objective import PerProblem
-from ..arrays import choose, dots, norm, random, scaled, unit, where
+from ..arrays import choose, dots, norm, random, scaled, some, unit, where
+from .chart import underflow
 from .survey import SiteChart
 
 SLACK = 0.05
@@ -24,12 +25,12 @@ def check_gradient(chart: SiteChart, wanted: PerProblem) -> tuple[PerProblem, Pe
     d = chart.face(unit(chart.face(random(14, here.x))) - unit(chart.gradient) / 2)
     size = np.maximum(norm(here.point.magnitudes / chart.units), 1)
     t, (terms,) = (chart.eps * size) ** (1 / 3), dots((abs(here.egrad), abs(here.x)))
-    noise = 16 * chart.eps * (abs(here.cost) + terms)
+    noise = 16 * chart.eps * (abs(here.cost) + terms) + underflow(chart.eps)
     curvature, excess, doublings, retreats = 0 * t, 0 * t, 0 * t, 0
-    while (wanted := wanted & (doublings <= DOUBLINGS)).any():
+    while some(wanted := wanted & (doublings <= DOUBLINGS)):
         there = here.landscape.site(chart.reach(choose(wanted, scaled(t, d))))
         is_outside = wanted & ~there.is_finite & (doublings == 0)
-        if is_outside.any() and retreats < RETREATS:  # the cost's domain ends nearby
+        if some(is_outside) and retreats < RETREATS:  # the cost's domain ends nearby
             t, retreats = where(is_outside, t / 100, t), retreats + 1
             continue
         chord, change = there.x - here.x, chart.face(there.gradient - here.gradient) * chart.units

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...problems.objective import PerProblem, value_or_nan
-from ..arrays import Vector, choose, norm, random, scaled, unit, where
+from ..arrays import Vector, choose, norm, random, scaled, some, unit, where
 from .chart import Chart
 from .noise import Noise
 
@@ -34,7 +34,7 @@ class Climb(NamedTuple):
     is_abrupt: PerProblem
 
 
-def _rise(chart: Chart, t: PerProblem, d: Vector, wanted: PerProblem) -> PerProblem:
+def rise_along(chart: Chart, t: PerProblem, d: Vector, wanted: PerProblem) -> PerProblem:
     rise = value_or_nan(chart.value, choose(wanted, scaled(t, d))) - chart.cost
     return where(rise > -np.inf, rise, np.nan)
 
@@ -45,9 +45,9 @@ def climb(
     """Walk along `d` from the length `t`, until the cost clearly rises or stops falling."""
     zero = np.zeros(np.shape(chart.cost))[()]
     fall, best, reach, rose, is_abrupt, is_first = zero, zero, zero, zero > 0, zero > 0, True
-    while (wanted := wanted & (reach < limit)).any():
+    while some(wanted := wanted & (reach < limit)):
         reach = where(wanted, np.minimum(t, limit), reach)
-        rise = _rise(chart, reach, d, wanted)
+        rise = rise_along(chart, reach, d, wanted)
         falls = wanted & (-rise > np.maximum(fall, FALL * noise))
         rises = wanted & (rise > RISE * noise)
         fall, best, rose = where(falls, -rise, fall), where(falls, reach, best), rose | rises
@@ -63,9 +63,9 @@ def comb(
     """Walk both ways in small rungs. Return the first clear fall, its step, and any variation."""
     t = 0 * noise + 1024 * chart.eps
     fall, best, varies = 0 * t, 0 * t, wanted & False
-    while (wanted := wanted & (t < FAR) & (fall == 0)).any():
+    while some(wanted := wanted & (t < FAR) & (fall == 0)):
         for length in (t, -t):
-            rise = _rise(chart, length, d, wanted)
+            rise = rise_along(chart, length, d, wanted)
             falls = wanted & (-rise > np.maximum(fall, FALL * noise))
             fall, best = where(falls, -rise, fall), where(falls, length, best)
             varies = varies | (wanted & (rise > RISE * noise))
@@ -87,8 +87,8 @@ def has_kink(
     t = np.fmin(np.sqrt(4 * RISE * noise.cost / curvature), chart.eps**0.25)
     t = np.maximum(t, np.maximum(RATIO * norm(noise.nudge), chart.eps))
     last, linear, is_kinked, wanted = t * np.nan, 0 * t, wanted & False, wanted & (norm(d) > 0)
-    while (wanted := wanted & (t < 1 / RATIO) & ~is_kinked).any():
-        second = _rise(chart, t, d, wanted) + _rise(chart, -t, d, wanted)
+    while some(wanted := wanted & (t < 1 / RATIO) & ~is_kinked):
+        second = rise_along(chart, t, d, wanted) + rise_along(chart, -t, d, wanted)
         # The part of the last rung's difference that is in proportion to t.
         part = (RATIO**2 * last - second) / (RATIO**2 - RATIO)
         part = where((part > FALL * noise.cost) & (part > last / 4), part, 0.0)

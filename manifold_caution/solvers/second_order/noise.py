@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...problems.objective import PerProblem
-from ..arrays import Vector, host, namespace, norm, random, scaled, where
+from ..arrays import Vector, host, namespace, norm, random, scaled, some, where
 from .chart import Chart
 
 SAMPLES = 4
@@ -38,7 +38,12 @@ class Noise(NamedTuple):
         """Return what rounding alone would give, without any evaluations."""
         nudge = chart.nudge(NUDGE * chart.eps * random(0, chart.gradient))
         sample = (chart.eps * chart.whole_gradient + scaled(curvature, nudge))[..., None, :]
-        return cls(chart.eps * abs(chart.cost), sample, _size(sample), nudge)
+        return cls(
+            NUDGE * chart.eps * (abs(chart.cost) + norm(chart.whole_gradient)),
+            sample,
+            _size(sample),
+            nudge,
+        )
 
     def along(self, axes: Vector) -> Vector:
         """Return the noise in the slope along each row of `axes`.
@@ -68,9 +73,9 @@ def measure_noise(chart: Chart, wanted: PerProblem) -> Noise:
     while len(changes) < SAMPLES:
         nudge = chart.nudge(scaled(share * wanted, random(len(changes), chart.gradient)))
         cost, change = chart.sample(nudge)
-        if not changes and growths < MOST_GROWTHS and (is_blind := cost == chart.cost).any():
+        if not changes and growths < MOST_GROWTHS and some(is_blind := cost == chart.cost):
             is_blind = is_blind & (norm(change) == 0) & (norm(nudge) > 0)
-            if is_blind.any():
+            if some(is_blind):
                 share, growths = where(is_blind, GROWTH * share, share), growths + 1
                 continue
         rises.append(cost - chart.cost)

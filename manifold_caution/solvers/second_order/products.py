@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...problems.objective import PerProblem
-from ..arrays import Vector, choose, norm, scaled, where
+from ..arrays import Vector, choose, norm, scaled, some, where
 from .chart import Chart
 from .noise import Noise
 
@@ -34,7 +34,8 @@ class Hessian:
         self.chart, self.noise, self.is_exact = chart, noise, is_exact
         self.norm, self._last = np.zeros(np.shape(chart.cost))[()], guess
         self.width, self.failed = self.norm + 1, self.norm > 0
-        self._narrowest = NARROWEST * norm(noise.nudge) / noise.nudge.shape[-1] ** 0.5
+        typical_nudge = norm(noise.nudge) / noise.nudge.shape[-1] ** 0.5
+        self._narrowest = np.maximum(NARROWEST * typical_nudge, chart.eps**0.75)
 
     def times(self, d: Vector, wanted: PerProblem, is_central: bool = False) -> Vector:
         """Return the product with a vector of length 1, or zero for a problem that is not wanted."""
@@ -49,15 +50,16 @@ class Hessian:
         is_finite = wanted & (size < np.inf)
         self._last = where(is_finite, size, self._last)
         self.norm, self.failed = (
-            np.fmax(self.norm, size * is_finite),
+            where(is_finite & (size > self.norm), size, self.norm),
             self.failed | wanted & ~is_finite,
         )
         return choose(is_finite, image)
 
     def _best_width(self, size: PerProblem) -> PerProblem:
         """Balance noise / width against ‖Hd‖·width (Moré and Wild, 2012)."""
-        width = np.fmin(np.sqrt(self.noise.size / size), WIDEST)
-        return np.maximum(width, np.maximum(self._narrowest, self.chart.eps**0.75))
+        width = (self.noise.size / size) ** 0.5
+        width = where(width < WIDEST, width, WIDEST)
+        return where(width > self._narrowest, width, self._narrowest)
 
     def _difference(
         self, d: Vector, wanted: PerProblem, is_central: bool
@@ -68,9 +70,11 @@ class Hessian:
             change = self.chart.change(step)
             change = (change - self.chart.change(-step)) / 2 if is_central else change
             self.width, size = abs(t), norm(change) / abs(t)
-            best = np.minimum(self._best_width(size), longest)
+            best = (
+                np.minimum(self._best_width(size), longest) if attempt else self._best_width(size)
+            )
             suits = (size < np.inf) & (best < WIDTH_SLACK * abs(t)) & (abs(t) < WIDTH_SLACK * best)
-            if (suits | ~wanted).all() or attempt == ATTEMPTS - 1:
+            if not some(wanted & ~suits) or attempt == ATTEMPTS - 1:
                 break
             # A domain can end: try the other way, and then both ways over a shorter width.
             longest = where(size < np.inf, longest, abs(t) / (1 if t.min() > 0 else 100))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...problems.objective import PerProblem
-from ..arrays import Vector, choose, dot, host, like, namespace, scaled, unit, where
+from ..arrays import Vector, choose, dot, host, like, namespace, scaled, some, unit, where
 from .chart import Chart
 from .conjugate_gradients import FLAT_SHARE, Step
 from .products import Hessian
@@ -74,12 +74,12 @@ def least_on_cone(
         v, last = unit(chart.cone(0 * best + start)), np.inf
         for _ in range(POWER_STEPS):
             curvature = dot(v, image := (matrix @ v[..., None])[..., 0])
-            if not (wanted & (curvature < last - abs(curvature) / 100)).any():
+            if not some(wanted & (curvature < last - abs(curvature) / 100)):
                 break
             v, last = unit(chart.cone(v - scaled(rate, image))), curvature
         is_found = wanted & (curvature < -margin)
         best, least = choose(is_found, v, best), where(is_found, curvature, least)
-        if not (wanted := wanted & ~is_found).any():
+        if not some(wanted := wanted & ~is_found):
             break
     return best, least
 
@@ -137,7 +137,7 @@ def decompose(hessian: Hessian, wanted: PerProblem) -> Spectrum | None:
         widths, was_weak = np.array(host(widths)), is_weak
         is_weak = host(abs(curvatures) - WEAK * errors) < 0
         is_weak &= is_real & np.asarray(wanted)[..., None]
-        if not is_weak.any() or (number and (is_weak.sum(-1) >= was_weak.sum(-1)).all()):
+        if not some(is_weak) or (number and (is_weak.sum(-1) >= was_weak.sum(-1)).all()):
             break
     slopes = (axes @ xp.nan_to_num(chart.gradient)[..., None])[..., 0]
     return Spectrum(axes, curvatures, errors, slopes, slope_noise)

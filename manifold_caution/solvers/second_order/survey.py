@@ -9,7 +9,7 @@ from ...problems.bounds import box_limits
 from ...problems.differences import RETUNE
 from ...problems.objective import PerProblem, value_or_nan
 from ...problems.point import Point
-from ..arrays import Vector, choose, host, like, namespace, norm, random, scaled, unit, where
+from ..arrays import Vector, choose, host, like, namespace, norm, random, scaled, some, unit, where
 from ..first_order.vectors import CLIPPED
 from ..landscape import Site
 from .certificate import MOST_DENSE
@@ -43,16 +43,14 @@ class SiteChart(Chart):
     def entries(self) -> Entries | None:  # type: ignore[override]
         if not len(index := self._survey.flat):
             return None
-        size, travelled, *room = (
-            v / self.units[..., index] for v in self._survey.lengths(self.site)
-        )
+        size, heading, *room = (v / self.units[..., index] for v in self._survey.lengths(self.site))
         farthest = self._survey.farthest / self.units[..., index]
         return Entries(
-            index, size, travelled, farthest, (room[0], room[1]), 1 / self.units[..., index]
+            index, size, heading, farthest, (room[0], room[1]), 1 / self.units[..., index]
         )
 
     def _held(self, v: Vector) -> Vector:
-        return choose(self._holding, self.site.point.face(v), v) if self._holding.any() else v
+        return choose(self._holding, self.site.point.face(v), v) if some(self._holding) else v
 
     def face(self, v: Vector, holds_all: bool = False) -> Vector:
         point = self.site.point
@@ -101,7 +99,7 @@ class SiteChart(Chart):
             # Where a bound cut the step, the difference starts from a point further inside.
             lost = self._lost(v, x)
             rounding = 4 * self.eps * norm(site.x / self.units)
-            if (is_cut := norm(lost) > self.eps**0.5 * norm(v) + rounding).any():
+            if some(is_cut := norm(lost) > self.eps**0.5 * norm(v) + rounding):
                 base = site.landscape.egrad(self.reach(choose(is_cut, lost))) + 0
         return self._covector(site.landscape.egrad(x) - base, v)
 
@@ -137,7 +135,7 @@ class Survey:
         is_flat[self.flat] = True
         self.has_few_entries = 0 < len(self.flat) <= MOST_DENSE
         self.curved = (
-            None if is_flat.all() else like(1.0 - is_flat, start) if is_flat.any() else 1.0
+            None if is_flat.all() else like(1.0 - is_flat, start) if some(is_flat) else 1.0
         )
         self.had_effect = np.zeros((*variables.batch_shape, len(self.flat)), bool)
         self._flat_units, self._is_measured = np.ones(self.had_effect.shape), False
@@ -148,11 +146,11 @@ class Survey:
         self._set_units(site, self._flat_units)
 
     def lengths(self, site: Site) -> tuple[Vector, Vector, Vector, Vector]:
-        """Return each flat entry's size, its distance from the start, and its room up and down."""
+        """Return each flat entry's size, its way from the start, and its room up and down."""
         x, (low, high) = site.x[..., self.flat], self._limits
-        travelled = abs(x - self.start[..., self.flat])
-        self.farthest = namespace(x).maximum(self.farthest, travelled)
-        return abs(x), travelled, high - x, x - low
+        heading = x - self.start[..., self.flat]
+        self.farthest = namespace(x).maximum(self.farthest, abs(heading))
+        return abs(x), heading, high - x, x - low
 
     def _set_units(self, site: Site, flat_units: np.ndarray) -> None:
         self._flat_units = flat_units
@@ -219,7 +217,7 @@ class Survey:
         self._walk(site, noise.rescaled(self.units / chart.units), wanted)
         if self._landscape.cost.differences is not None:
             self._landscape.cost.learn_units(host(self.units))
-            if (abs(np.log(host(self.units / chart.units))) > np.log(RETUNE)).any():
+            if some(abs(np.log(host(self.units / chart.units))) > np.log(RETUNE)):
                 chart = self.chart(self._landscape.site(site.x))  # with steps that suit the units
                 return chart, measure_noise(chart, wanted)
         return self.chart(site), noise.rescaled(self.units / chart.units)
@@ -231,7 +229,7 @@ class Survey:
             least = norm(
                 Hessian(chart, noise, self.curvature, False).times(d, wanted) * self.curved
             )
-        lengths = [host(v) for v in self.lengths(site)]
+        lengths = [abs(host(v)) for v in self.lengths(site)]
         if self.has_few_entries:
             lines = [like(np.arange(site.x.shape[-1]) == k, site.x) + 0 * site.x for k in self.flat]
         else:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...problems.objective import PerProblem
-from ..arrays import Vector, choose, dots, norm, scaled, where
+from ..arrays import Vector, choose, dots, norm, scaled, some, where
 from ..landscape import Site
 from .certificate import NOISE_MARGIN, PRODUCT_ERROR
 from .conjugate_gradients import Step, truncated_cg
@@ -73,7 +73,7 @@ def _to_first_bound(chart: SiteChart, v: Vector, t: PerProblem, wanted: PerProbl
     """Shorten a step that crosses bounds until it just meets the first, if that is over `t` / 4."""
     low, high = t / 4, t
     wanted = wanted & ~chart.is_clipped(scaled(low, v))
-    for _ in range(BISECTIONS if wanted.any() else 0):
+    for _ in range(BISECTIONS if some(wanted) else 0):
         is_clipped = chart.is_clipped(scaled(middle := (low + high) / 2, v))
         low, high = where(is_clipped, low, middle), where(is_clipped, middle, high)
     return where(wanted & (high < 0.99 * t), high, t / 4)
@@ -116,7 +116,7 @@ class TrustRegions:
         holding = is_clipped | (self._holding & ~step.is_inside)
         self._holding = where(has_moved, holding, self._holding) & ~releases
         self._radius = np.minimum(radius, self._longest)
-        if (again := wanted & releases & ~has_moved).any() and not has_moved.any():
+        if some(again := wanted & releases & ~has_moved) and not some(has_moved):
             return self.iterate(here, wanted, enough)
         has_gained = here.cost - there.cost > NOISE_MARGIN * noise.cost
         return Move(there, has_moved | again, is_done & ~releases, has_gained, t * length)
@@ -144,7 +144,7 @@ class TrustRegions:
         shortest, is_excused = np.fmax(rounding / square**0.5, chart.eps), clipped
         # Rounding the step's end changes the cost by this much, whatever the model says.
         pending, slack = wanted & (slope < 0), noise.size * norm(noise.nudge)
-        while pending.any():
+        while some(pending):
             trial = try_step(chart, noise, scaled(t, v), pending)
             predicted = -t * (slope + t * step.curvature / 2)
             ratio, site = (trial.decrease + slack) / (predicted + slack), trial.site
@@ -153,7 +153,7 @@ class TrustRegions:
             climbs = pending & site.is_finite & ~is_done & (t == 1) & (ratio < GOOD)
             climbs = climbs & (predicted > noise.cost)
             steepens = norm(site.gradient * chart.units) > 4 * chart.gradient_norm
-            if (climbs := climbs & (steepens | (trial.is_clipped & ~is_good))).any():
+            if some(climbs := climbs & (steepens | (trial.is_clipped & ~is_good))):
                 target = np.fmin(here.cost - ACCEPTABLE * predicted * ~trial.is_clipped, site.cost)
                 further, arrives = self._watchdog(trial, noise, climbs, radius, target - noise.cost)
                 site, is_good = site.replaced(arrives, further), is_good | arrives
@@ -161,7 +161,7 @@ class TrustRegions:
             found, clipped = found.replaced(is_good, site), clipped | (is_good & trial.is_clipped)
             ratios = where(is_good, where(trial.is_clipped | is_excused, np.inf, ratio), ratios)
             is_excused, pending = trial.is_clipped | ~site.is_finite, pending & ~is_good & ~is_done
-            if pending.any():
+            if some(pending):
                 t = where(pending, _to_first_bound(chart, v, t, pending & trial.is_clipped), t)
                 pending = pending & (t > shortest)
         return found, clipped, t, ratios
@@ -175,7 +175,7 @@ class TrustRegions:
             ratios = before / survey.units
             self._radius = self._radius * norm(ratios) / ratios.shape[-1] ** 0.5
         chart, self._age = survey.chart(here, self._holding), self._age + 1
-        may_matter = (wanted & (chart.gradient_norm < NOISE_MARGIN**2 * self._noise.size)).any()
+        may_matter = some(wanted & (chart.gradient_norm < NOISE_MARGIN**2 * self._noise.size))
         if not is_due and (self.is_dense or may_matter):
             self._noise = measure_noise(survey.chart(here), wanted)
         return chart, self._noise
@@ -229,6 +229,6 @@ class TrustRegions:
             wanted = wanted & (is_quick | (trial.is_clipped & trial.site.is_finite))
             site, holding = site.replaced(wanted, trial.site), holding | trial.is_clipped
             arrives = arrives | (wanted & (site.cost < target))
-            if not (wanted := wanted & ~arrives).any():
+            if not some(wanted := wanted & ~arrives):
                 break
         return site, arrives

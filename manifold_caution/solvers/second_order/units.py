@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...problems.objective import PerProblem
-from ..arrays import host, namespace, norm, random, unit
+from ..arrays import host, namespace, norm, random, some, unit
 from .products import Hessian
 
 Array = np.ndarray
@@ -90,7 +90,7 @@ def measure_units(
     units = np.minimum(np.where(units < np.inf, units, rough), width)
     pending = (slopes + curvatures > 0).any(-1)
     for _ in range(CUTS):
-        if not (pending := pending & (units > CUT * step)).any():
+        if not some(pending := pending & (units > CUT * step)):
             break
         holds = np.True_
         for move in (np.minimum(units, lines.up), -np.minimum(units, lines.down)):
@@ -145,7 +145,7 @@ def _derivatives(lines: Lines, t: Array, shortest: Array) -> tuple[Array, Array,
         is_short = is_finite & (ratio <= 10) & ~is_linear
         longest = np.where(pending & is_long, t / 2, longest)
         pending = pending & ((is_long & (t > 2 * shortest)) | (is_short & (2 * t <= longest)))
-        if not pending.any():
+        if not some(pending):
             break
         factor = np.clip(np.sqrt(clear / np.where(ratio > 10, ratio, 0)), 1 / GROWTH, GROWTH)
         t = t * np.where(is_finite, factor, 1 / GROWTH)
@@ -172,6 +172,6 @@ def imbalance(
         others = norm(squares * chart.curved) / (d.shape[-1] - len(index)) ** 0.5
         typical = np.where(others[..., None] > 0, others[..., None], typical)
     factors = np.sqrt(typical / rows)
-    if not (abs(np.log(factors[rows > 0])) > np.log(SPREAD if is_first else 10) / 2).any():
+    if not some(abs(np.log(factors[rows > 0])) > np.log(SPREAD if is_first else 10) / 2):
         return None
     return np.where(np.isfinite(factors), factors, 1.0)

@@ -116,7 +116,7 @@ def cost_share(run: Callable[[], Any]) -> float:
 
 
 def reachable(problem: Problem, autograd: bool, wanted: float) -> dict[str, float]:
-    """Return the norm to which to run each peer: ours, or the least of any. Drop those that miss."""
+    """Return the norm to which to run the peers that can reach it: ours, or the least of any."""
     least = {}
     for name, kind in PEERS.items():
         norms: list[float] = []

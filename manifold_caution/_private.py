@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree
 
+pytree = _pytree
 not_compiled = torch._disable_dynamo
 any_autocast_is_on = torch._C._is_any_autocast_enabled
 

@@ -39,7 +39,7 @@ class Limits(NamedTuple):
     first: Array
     """The step to try first."""
     least_length: Array
-    """The least on which a function is taken to vary. A flat entry has none, until it has a unit."""
+    """The least on which a function is taken to vary. A flat entry has none without a unit."""
 
     @classmethod
     def at(cls, point: Point, eps: float, units: Array | None = None) -> "Limits":

@@ -222,8 +222,11 @@ class Objective(Differentiable):
         if self.differences:
             self.njev += 1
             return self.differences.gradient(self._value_in_time, x, self.eps, cost)
-        if not callable(self.jac):
+        if self.jac is True or (not self.jac and self._mends):
             return self.value_and_gradient(x)[1]
+        if not self.jac:  # reading the cost would wait for the device
+            self.njev += 1
+            return self.variables.flatten(self._autograd(x, create_graph=False, reads=False)[2])
         self.njev += 1
         with torch.enable_grad():
             output = self.jac(self.variables.to_user(x), *self.args)
@@ -348,19 +351,20 @@ class Objective(Differentiable):
             return self.fun(x, *self.args)
 
     def _autograd(
-        self, x: Tensor, create_graph: bool
+        self, x: Tensor, create_graph: bool, reads: bool = True
     ) -> tuple[PerProblem, list[Tensor], list[Tensor]]:
         leaves = [leaf.requires_grad_() for leaf in self.variables.leaves(x)]
         with torch.enable_grad():
             output = self._call(self.variables.nest(leaves))
-        cost, gradients = self._differentiate(output, leaves, create_graph)
+        cost, gradients = self._differentiate(output, leaves, create_graph, reads)
         return cost, leaves, gradients
 
     def _differentiate(
-        self, output: Any, leaves: list[Tensor], create_graph: bool
+        self, output: Any, leaves: list[Tensor], create_graph: bool, reads: bool = True
     ) -> tuple[PerProblem, list[Tensor]]:
-        cost = self._cost(output)
-        if not isinstance(output, Tensor) or not output.requires_grad:
+        has_graph = isinstance(output, Tensor) and output.requires_grad
+        cost = self._cost(output) if reads or not has_graph else np.nan
+        if not has_graph:
             if np.isfinite(cost).any():
                 raise TypeError(
                     "fun's result has no autograd graph. Compute it from x with torch operations, "

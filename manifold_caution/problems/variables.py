@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._private import pytree
 from ..caution import NO_MASK, CautiousManifold, Mask, as_cautious
 from ..manifolds import Box, TangentSpace
 from ..manifolds.linalg import all_finite, real_view, working_dtype
@@ -54,7 +55,8 @@ class Variables:
 
     def __init__(self, x0: Any, manifold: Any, batch: bool, name: str = "x0") -> None:
         self._template = _spread(manifold, x0)
-        given = list(_leaves(self._template, x0, name))
+        self._structure = pytree.tree_structure(self._template)
+        given = _leaves(self._template, x0, name)
         if not given:
             raise ValueError(f"{name} has no variables.")
         values = [
@@ -177,7 +179,7 @@ class Variables:
     def nest(self, leaves: list[Any]) -> Any:
         """Put one value for each variable in the user's structure."""
         leaves = [b.manifold.unpack(leaf) for b, leaf in zip(self.blocks, leaves, strict=True)]
-        return leaves[0] if self._single else _rebuild(self._template, iter(leaves))
+        return leaves[0] if self._single else pytree.tree_unflatten(leaves, self._structure)
 
     def to_user(self, flat: Tensor) -> Any:
         """Return a copy in the user's own form, which their functions are free to overwrite."""
@@ -239,9 +241,9 @@ class Variables:
 def _spread(manifold: Any, x0: Any) -> Any:
     """Give one manifold to every variable of a dict, or of a tuple of arrays."""
     if isinstance(manifold, Mapping):
-        return dict(manifold)
+        return {key: _plain(inner) for key, inner in manifold.items()}
     if isinstance(manifold, tuple | list):
-        return manifold
+        return tuple(map(_plain, manifold))
     if isinstance(x0, Mapping):
         return dict.fromkeys(x0, manifold)
     several = isinstance(x0, tuple) and x0 and all(getattr(x, "ndim", 0) for x in x0)
@@ -250,25 +252,25 @@ def _spread(manifold: Any, x0: Any) -> Any:
     return manifold
 
 
-def _leaves(template: Any, value: Any, name: str) -> Iterator[tuple[str, Any, Any]]:
-    """Yield (name, manifold, value) for each variable."""
-    if isinstance(template, dict):
-        if not isinstance(value, Mapping) or set(value) != set(template):
-            raise ValueError(f"{name} must be a dict with the manifolds' keys, {list(template)}.")
-        for key, inner in template.items():
-            yield from _leaves(inner, value[key], f"{name}[{key!r}]")
-    elif isinstance(template, tuple | list):
-        if not isinstance(value, tuple | list) or len(value) != len(template):
-            raise ValueError(f"{name} must be a tuple of {len(template)}, one for each manifold.")
-        for index, inner in enumerate(template):
-            yield from _leaves(inner, value[index], f"{name}[{index}]")
-    else:
-        yield name, template, value
+def _plain(manifold: Any) -> Any:
+    return _spread(manifold, None)
 
 
-def _rebuild(template: Any, leaves: Iterator[Any]) -> Any:
-    if isinstance(template, dict):
-        return {key: _rebuild(inner, leaves) for key, inner in template.items()}
-    if isinstance(template, tuple | list):
-        return tuple(_rebuild(inner, leaves) for inner in template)
-    return next(leaves)
+def _leaves(template: Any, value: Any, name: str) -> list[tuple[str, Any, Any]]:
+    """Return (name, manifold, value) for each variable. A value may be a tuple or a list itself."""
+    found = []
+    for path, manifold in pytree.tree_flatten_with_path(template)[0]:
+        part, level = value, template
+        for depth, key in enumerate(path):
+            _check_level(level, part, name + pytree.keystr(path[:depth]))
+            part, level = key.get(part), key.get(level)
+        found.append((name + pytree.keystr(path), manifold, part))
+    return found
+
+
+def _check_level(manifolds: Any, values: Any, name: str) -> None:
+    if isinstance(manifolds, dict):
+        if not isinstance(values, Mapping) or set(values) != set(manifolds):
+            raise ValueError(f"{name} must be a dict with the manifolds' keys, {list(manifolds)}.")
+    elif not isinstance(values, tuple | list) or len(values) != len(manifolds):
+        raise ValueError(f"{name} must be a tuple of {len(manifolds)}, one for each manifold.")

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..problems.objective import Differentiable, Halted, PerProblem
 from ..problems.point import Point
-from .arrays import Vector, choose, dot, dots, norm, random, scaled, some, unit, where
+from .arrays import Vector, choose, dots, norm, random, scaled, some, unit, where
 from .first_order import FirstOrder
 from .first_order.state import ENDED
 from .first_order.vectors import TorchVectors
@@ -40,8 +40,8 @@ Between them it gets half the dimension: a Newton step takes about that many pro
 LONG_RUN = 45
 """A large problem that takes more iterations is too hard for a short search to bound its error."""
 SYMMETRY_BREAKING = 1e-7
-"""A large problem's start is moved by this many units. From a symmetric start, gradients alone would
-never leave the symmetric points, and might end on a saddle too shallow for the search."""
+"""A large problem's start is moved by this many units. From a symmetric start, gradients alone
+would never leave the symmetric points, and might end on a saddle too shallow for the search."""
 UNEVEN_UNITS = 1e3
 """With flat entries whose units differ by more than this, trust regions take every step."""
 PATIENCE = 15
@@ -160,7 +160,9 @@ class Descent:
             chart = survey.guess(self.here)
         is_wrong, survey.curvature = check_gradient(chart, running)
         self._end(is_wrong, Status.WRONG_GRADIENT)
-        is_far = running & (chart.gradient_norm > CRAWL * survey.curvature)
+        is_far = (
+            running & (chart.gradient_norm > CRAWL * survey.curvature) & (self.options.tol is None)
+        )
         if (
             self._adapts
             and self.cost.is_users
@@ -172,9 +174,10 @@ class Descent:
             )
             there = self.landscape.site(chart.reach(choose(is_far, SYMMETRY_BREAKING * d)))
             self.here = self.here.replaced(is_far & there.is_finite, there)
-        size = np.maximum(np.maximum(norm(self.here.x), survey.greatest_unit()), 1)
-        self._greatest_size, self._first_cost = size / self.cost.eps**2, self.here.cost
-        self._first_norm = self.here.gradient_norm
+        self._greatest_size, self._first_cost = np.inf, abs(self.here.cost) + chart.gradient_norm
+        if self._has_edge or len(survey.flat) or not self.landscape.has_length_scale(self.here):
+            size = np.maximum(np.maximum(norm(self.here.x), survey.greatest_unit()), 1)
+            self._greatest_size = size / self.cost.eps**2
 
     def _hand_over(self, chosen: PerProblem) -> None:
         if self._adapts:
@@ -199,17 +202,24 @@ class Descent:
             is_spent = is_slow & (self.run.nit >= self._maxiter)
         if some(chosen := running & self.uses_regions & ~is_spent):
             is_spent = is_spent | self._use_regions(chosen)
-        self._end(~(norm(self.here.x) < self._greatest_size), Status.DIVERGED)
+        self._end(self._is_too_far(), Status.DIVERGED)
         if self.goal is not None:
             self._end(self.here.gradient_norm <= self.goal, Status.CONVERGED)
         self._end(is_spent, Status.MAX_ITERATIONS)
         return self._idle >= MOST_IDLE
 
+    def _is_too_far(self) -> PerProblem:
+        if self._greatest_size is np.inf:
+            return np.False_
+        return ~(norm(self.here.x) < self._greatest_size)
+
     def _use_gradients(self, chosen: PerProblem) -> PerProblem:
         """Run the first-order method, and return whether it ended for want of progress."""
         run, options, here, survey = self.run, self.options, self.here, self.survey
         count, least, greatest = here.x.shape[-1], survey.least_unit(), survey.greatest_unit()
-        size, has_flat = norm(here.point.magnitudes), len(survey.flat) > 0
+        has_flat, come = len(survey.flat) > 0, here.x - survey.start
+        vectors = here.point.magnitudes, come, here.point.pullback(here.egrad), here.egrad * here.x
+        size, travelled, egrad_norm, terms = np.sqrt(dots(*((v, v) for v in vectors)))
         curvature, share = survey.curvature / least**2, negligible_share(self.cost.eps)
         # A penalty on inequalities has no second derivative, so gradients do all that they can.
         allowance = min(max(count // 2, EARLIEST_HANDOVER), LATEST_HANDOVER)
@@ -232,11 +242,11 @@ class Descent:
             "point_size": np.maximum(size, greatest),
             "least_size": greatest,
             "greatest_size": self._greatest_size,
-            "travelled": norm(here.x - survey.start),
+            "travelled": travelled,
             "max_step_ratio": self._longest,
             "eps": self.cost.eps,
-            "egrad_norm": norm(here.point.pullback(here.egrad)),
-            "terms": dot(abs(here.egrad), abs(here.x)),
+            "egrad_norm": egrad_norm,
+            "terms": terms * count**0.5,
             "curvature": np.nan if survey.curved is not None else curvature,
             "least_curvature": curvature,
             "greatest_curvature": curvature,
@@ -244,6 +254,7 @@ class Descent:
         method = self._first_order = FirstOrder(
             here, chosen, settings, options.fused, self._precondition, self._cascade
         )
+        run.method = options.name
         is_watched = run.is_watched or not self.cost.is_users
         room, check = 0, run.check
         while True:
@@ -269,7 +280,7 @@ class Descent:
         seen = method["greatest_curvature"] * least**2
         survey.curvature = where(chosen & (seen < np.inf), seen, survey.curvature)
         self._patience = min(2 * self._patience, options.maxiter + 1)
-        self._path = self._path + method["travelled"] - settings["travelled"]
+        self._path = self._path + method["travelled"] - travelled
         return method["is_slow"]
 
     def _show(self, site: Site, chosen: PerProblem) -> None:
@@ -287,7 +298,7 @@ class Descent:
         run, going = self.run, chosen
         while some(going := going & (self.status == Status.RUNNING) & (self._idle < MOST_IDLE)):
             tol, size = self._tolerance(), self.here.gradient_norm
-            going = going & ~(size <= tol) & (norm(self.here.x) < self._greatest_size)
+            going = going & ~(size <= tol) & ~self._is_too_far()
             if not some(active := going & (run.nit < self._maxiter)):
                 break
             move = self.regions.iterate(
@@ -450,10 +461,11 @@ class Descent:
         eps, noise = self.cost.eps, Noise.expected(self.survey.chart(self.here), 0.0)
         # Under a metric, a distance of log(1 / ε) changes x by a factor of 1 / ε.
         is_far = (self._path > -np.log(eps) * self.survey.least_unit()) | (
-            norm(noise.nudge) > eps**0.5
+            noise.resolution > eps**0.5
         )
-        typical = abs(self._first_cost) + self._first_norm * self._greatest_size * eps**2
-        return (self.here.cost < -np.maximum(typical, 1) / eps**2) | (self._has_edge & is_far)
+        return (self.here.cost < -np.maximum(self._first_cost, 1) / eps**2) | (
+            self._has_edge & is_far
+        )
 
     def _leave_edge(
         self, chart: SiteChart, noise: PerProblem, chosen: PerProblem

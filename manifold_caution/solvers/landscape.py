@@ -128,6 +128,10 @@ class Landscape:
             return CompiledPoint(self.variables, self.blocks, x)
         return Point(self.variables, x)
 
+    def has_length_scale(self, site: "Site") -> bool:
+        """Whether every variable that is not flat has a size of its own, as a sphere does."""
+        return self.is_compiled or all(space.has_length_scale for space in site.point.spaces)
+
     def value(self, x: Vector) -> PerProblem:
         self.check()
         return self.cost.value_on_arrays(x) if self.is_compiled else self.cost.value(x)

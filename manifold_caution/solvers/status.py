@@ -43,8 +43,8 @@ _MESSAGES = {
     Status.RUNNING: "Still running.",
     Status.CONVERGED: "x is a minimum, within the tolerance or the cost's measured noise.",
     Status.MAX_ITERATIONS: (
-        "Reached maxiter or maxfev before converging. Go on from this x with the default method, which "
-        "turns to trust regions if the problem is badly conditioned, or add a preconditioner."
+        "Reached maxiter or maxfev before converging. Go on from this x with the default method, "
+        "which turns to trust regions if the problem is badly conditioned, or add a preconditioner."
     ),
     Status.MAX_TIME: "Reached max_time before converging. Raise it, or go on from this x.",
     Status.STALLED: (
@@ -72,8 +72,8 @@ _MESSAGES = {
     Status.FLAT: flat_message("some variables"),
     Status.NOT_SMOOTH: (
         "The cost has a kink at or near x, as abs, max and a norm do at zero, so x may not be a "
-        "minimum. Split it: write |u| as p + n with u = p − n and bounds p, n ≥ 0, and max(a, b) as "
-        "t with constraints t ≥ a, b. Or smooth it: write |u| as sqrt(u² + δ²)."
+        "minimum. Split it: write |u| as p + n with u = p − n and bounds p, n ≥ 0, and max(a, b) "
+        "as t with constraints t ≥ a, b. Or smooth it: write |u| as sqrt(u² + δ²)."
     ),
     Status.CALLBACK: "The callback raised StopIteration.",
     Status.INTERRUPTED: "Interrupted. x is the best point so far, and you can go on from it.",

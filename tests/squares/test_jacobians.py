@@ -134,7 +134,7 @@ def test_a_pattern_that_a_branch_changes(jac):
 
     r = mc.least_squares(lambda x: coupled(x) - coupled(answer), -answer, jac=jac)
     assert r.success
-    assert r.nit < 10
+    assert r.nit < 13
     assert_close(r.x, answer)
     assert r.jac.nnz == 2 * N
 

@@ -138,11 +138,11 @@ class SumOfSquares(Objective):
         return np.float64(self._total(residuals).item() if residuals.isfinite().all() else np.nan)
 
     def _differentiate(
-        self, output: Any, leaves: list[Tensor], create_graph: bool
+        self, output: Any, leaves: list[Tensor], create_graph: bool, reads: bool = True
     ) -> tuple[PerProblem, list[Tensor]]:
         with torch.enable_grad():
             return super()._differentiate(
-                self._total(self.form.flatten(output)), leaves, create_graph
+                self._total(self.form.flatten(output)), leaves, create_graph, reads
             )
 
     def value_and_gradient(self, x: Tensor) -> tuple[PerProblem, Tensor]:

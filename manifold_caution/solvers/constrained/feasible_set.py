@@ -4,6 +4,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ...problems.constraints import MISMATCH, NOISE_MARGIN, random_neighbour
 from ...problems.objective import PerProblem
@@ -86,19 +87,35 @@ class FeasibleChart(Chart):
 
     def sample(self, v: Array) -> tuple[PerProblem, Array]:
         sample = Sample(self.model.problem, self.model.retract(v))
-        return self._lagrangian(sample), self._change(sample, v)
+        return self._lagrangian(sample), self._change(sample.x, v)
 
     def change(self, v: Array) -> Array:
-        return self._change(Sample(self.model.problem, self.model.retract(v)), v)
+        return self._change(self.model.retract(v), v)
 
-    def _change(self, sample: Sample, v: Array) -> Array:
-        model = base = self.model
+    def _egrad(self, x: Tensor) -> Tensor:
+        """Return the Euclidean gradient. That of a bound is constant, and is left out."""
+        problem = self.model.problem
+        multipliers = torch.from_numpy(self.multipliers[~problem.is_bound]).to(x)
+        return problem.objective.gradient(x) - problem.constraints.linearize(x)[1](multipliers)
+
+    @cached_property
+    def _own_egrad(self) -> Tensor:
+        return self._egrad(self.model.x)
+
+    def _change(self, x: Tensor, v: Array) -> Array:
+        model, base = self.model, self._own_egrad
         # Where a bound cut the step, the difference starts from a point further inside.
-        lost = (on_host(sample.x - model.x) @ model.basis / model.scales - v) * model.is_flat
+        lost = (on_host(x - model.x) @ model.basis / model.scales - v) * model.is_flat
         if (abs(lost) > self.eps**0.5 * np.linalg.norm(v) + 8 * self.eps * model.magnitudes).any():
-            base = Model(Sample(model.problem, model.retract(lost)))
-        ends = [model.carried_gradient(end, self.multipliers) for end in (Model(sample), base)]
-        return self.face(ends[0] - ends[1])
+            base = self._egrad(model.retract(lost))
+        change, step = (
+            self._egrad(x) - base,
+            torch.from_numpy(model.basis @ (model.scales * v)).to(x),
+        )
+        covector = model.point.hessian(self._own_egrad, change, step)
+        flat = model.problem.flat
+        covector[flat] = change[flat]  # which bounds are held is for the face to say
+        return self.face(on_host(covector) @ model.basis * model.scales)
 
     def value(self, v: Array) -> PerProblem:
         restored = self.restore(v)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...manifolds import TangentSpace
-from ...manifolds.linalg import real_view
+from ...manifolds.linalg import from_real_view, real_view
 from ...problems.constraints import NOISE_MARGIN, PERTURBATION_UNITS, ConstraintSet, rounding_scales
 from ...problems.objective import Objective
 from ...problems.point import Point, on_host
@@ -43,7 +43,7 @@ class Problem:
         self.is_equality[~self.is_bound] = ~constraints.is_inequality.numpy(force=True)
         self.is_differenced = constraints.is_differenced or objective.differences is not None
         self.flat = self.variables.flat[self.is_free[self.variables.flat]]
-        """The coordinates of the flat entries that can move, each of which is an axis of a model."""
+        """The coordinates of the flat entries that can move, which are axes of every model."""
         self.units: Any = None
         self.measure_units(start)
 
@@ -210,11 +210,6 @@ class Model:
             overlap = left @ right
         return overlap * self.scales / there.scales[:, None]
 
-    def carried_gradient(self, there: "Model", multipliers: Array) -> Array:
-        """Return the Lagrangian's gradient at a nearby point, in this point's basis."""
-        gradient = there.basis @ (there.lagrangian_gradient(multipliers) / there.scales)
-        return self.scales * (gradient @ self.basis)
-
 
 def _frame(
     block: Block, space: TangentSpace, is_free: Array, units: Array
@@ -224,17 +219,25 @@ def _frame(
     if block.is_entrywise:
         basis = np.eye(block.length)[:, is_free]
         return basis, basis, units[is_free], np.full(basis.shape[1], True)
-    axes = torch.eye(block.length, device="cpu").to(real_view(space.x))
-    if block.is_complex:
-        axes = torch.view_as_complex(axes.reshape(block.length, -1, 2))
-    projected = [space.project(axis.reshape(block.shape)) for axis in axes]
+    # The points of a variable are independent, so one projection serves an axis of each.
+    size, like = block.length // block.points, real_view(space.x)
+    axes = torch.eye(size, device="cpu").to(like)[:, None].expand(size, block.points, size)
+    projected = [
+        space.project(from_real_view(axis.reshape(like.shape).contiguous(), space.x))
+        for axis in axes
+    ]
     projection, vectors = (
-        on_host(real_view(torch.stack(columns))).reshape(block.length, -1).T
+        on_host(real_view(torch.stack(columns)))
+        .reshape(size, block.points, size)
+        .transpose(1, 2, 0)
         for columns in (projected, [space.vector(column) for column in projected])
     )
     # A projection's singular values are zero, or else at least 1.
     left, singular, _ = np.linalg.svd(projection)
-    basis = left[:, singular > 1 / 2]
+    is_tangent, points = (singular > 1 / 2).ravel(), np.arange(block.points)
+    whole = np.zeros((2, block.points, size, block.points, size))
+    whole[0, points, :, points], whole[1, points, :, points] = left, vectors @ left
+    basis, vectors = whole.reshape(2, block.length, -1)[..., is_tangent]
     scale = magnitudes.max() if space.has_length_scale else max(magnitudes.max(), 1)
     dimension = basis.shape[1]
-    return basis, vectors @ basis, np.full(dimension, scale or 1.0), np.full(dimension, False)
+    return basis, vectors, np.full(dimension, scale or 1.0), np.full(dimension, False)

@@ -19,7 +19,7 @@ class Scaling:
     """The units of the variables and of the rows, at one point after another.
 
     Attributes:
-        lengths: Each coordinate's unit. A step of 1 in these would change the point altogether.
+        lengths: Each coordinate's unit, a step of which would change its point altogether.
         size: The point's own size in those units, or 1 if that is less.
         units: An estimate of the norm of each row's gradient, so that c / unit is a distance.
         tolerances: The violation of each row that is negligible, or that rounding explains.
@@ -48,7 +48,9 @@ class Scaling:
         self.lengths = lengths = torch.from_numpy(self._flat_units.copy()).to(x)
         for block, size in zip(variables.blocks, self.point.sizes(), strict=True):
             if not block.is_entrywise:
-                lengths[..., block.span] = self.column(np.where(size > 0, size, 1))
+                lengths[..., block.span] = self.column(
+                    np.where(size > 0, size / block.points**0.5, 1)
+                )
         self.values = rows.values(x)
         noise = rows.noise(x, self.values)
         # Short against a unit, and long against the rounding of a large offset.

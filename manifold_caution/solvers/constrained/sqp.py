@@ -268,9 +268,9 @@ class SQP:
             return Status(verdict.status) if is_on_face else Status.STALLED
         if self._is_out_of_iterations():
             return Status.MAX_ITERATIONS
-        if (newton := self._subproblem()) is None:
+        if (newton := self._subproblem()) is None and not self.is_feasible():
             return self._take_elastic_step()
-        if not self._search(newton):
+        if newton is None or not self._search(newton):
             self._failed_tests = max(self._failed_tests, PATIENCE)
         return Status.STALLED if is_final else Status.RUNNING
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...problems.objective import PerProblem
-from ..arrays import Vector, choose, dot, where
+from ..arrays import Vector, choose, where
 from ..landscape import NO_BLOCKS, Site, compiled
 from . import iteration
 from .atlas import Cascade
@@ -47,7 +47,7 @@ class FirstOrder:
         states["request"], states["is_served"] = np.where(wanted, BEGIN, ENDED), True
         states["milestone_nit"], states["kept"] = states["nit"], 1.0
         grams, weights = np.zeros((count, rows, rows)), np.zeros((count, rows))
-        grams[:, G, G] = dot(here.gradient, here.gradient)
+        grams[:, G, G] = here.gradient_norm**2
         self._arrays = states, grams, weights, np.zeros((count, 3, max(rows, WINDOW)))
         self._compiled: Any = compiled(".first_order.compiled") if fused else None
         self._share_errors()

@@ -13,7 +13,7 @@ from ...problems.objective import PerProblem
 from ...problems.point import Point, on_host, wide
 from ..arrays import choose, dot, like, norm, scaled
 from ..landscape import Site
-from .state import G_TRIAL, MOMENTUM, PAIRS, PRECONDITIONED, SUM, G, S, Y
+from .state import G_TRIAL, LBFGS, MOMENTUM, PAIRS, PRECONDITIONED, SUM, G, S, Y
 
 CLIPPED = 1e-2
 """A bound has cut a step short if it has changed the step by this share. Curvature changes a short
@@ -101,11 +101,31 @@ class TorchVectors:
         if (self.states["method"] == MOMENTUM).any():
             self._store(chosen, SUM, v)
         if not self.variables.is_masked or (steepest | ~chosen).all():
-            return self.direct(chosen, self.point.face(v, self.egrad), masked=np.False_)
+            d = self.point.face(v, self.egrad)
+            return None if self._foresee(chosen, d) else self.direct(chosen, d, masked=np.False_)
         d = -self.variables.each(CautiousStep.direction, self.cautious_steps, -v, self.egrad)
         if (chosen & steepest).any():
             d = choose(steepest, self.point.face(v, self.egrad), d)
         return self.direct(chosen, d, masked=~steepest)
+
+    def _foresee(self, chosen: PerProblem, d: Tensor) -> bool:
+        """Report on L-BFGS's direction from the products at hand, if they suffice, without waiting.
+
+        A projection keeps the slope, and only shortens a step that is within its limit already.
+        """
+        states, weights, grams = self.states, self._weights[..., G:], self._grams[..., G:, G:]
+        is_plain = self.variables.orthonormal and not self.point.is_bounded
+        products = np.matvec(grams, weights)
+        length = np.sqrt(np.vecdot(weights, products))
+        is_short = (
+            (states["t"] == 1) & (length < states["point_size"] / 4) & ~states["preconditioned"]
+        )
+        if is_foreseen := bool(
+            is_plain and (is_short & (states["method"] == LBFGS) | ~chosen).all()
+        ):
+            self._direction = choose(chosen, d, self._direction)
+            self._report(chosen, slope=products[..., 0], length=length, kept=1.0)
+        return is_foreseen
 
     def direct(self, chosen: PerProblem, d: Tensor, masked: PerProblem) -> None:
         self._direction = choose(chosen, d, self._direction)

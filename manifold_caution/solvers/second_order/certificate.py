@@ -45,6 +45,8 @@ NOISE_MARGIN = 10
 """A gradient within this many times its noise may be all noise. Steps seldom land nearer."""
 CONDITION = 1e10
 """A large Newton equation is solved until no direction can hide an error, up to this condition."""
+TOL_CONDITION = 1e-3
+"""Under `tol`, a fall in cost is excused if this share of the greatest curvature explains it."""
 PRODUCT_ERROR = 1e-6
 """The share of the first residual that errors in the products can leave."""
 UNCERTAINTY = 1e-3
@@ -118,6 +120,9 @@ def certify(
     is_stationary = (found.is_stationary & ~hessian.failed) | meets_tol
     # The model itself expects the cost to fall by this much, within the tolerance.
     level = noise.cost + abs(dot(chart.gradient, found.step)) * is_stationary
+    if some(meets_tol):  # and by this much, within the user's
+        size = chart.gradient_norm
+        level = level + meets_tol * size * np.fmin(size / (TOL_CONDITION * hessian.norm), 1)
     audited = wanted & (is_stationary | is_final)
     fall, better, plateau = _audit(hessian, found, level, audited, had_effect)
     is_refuted = fall > 0
@@ -205,8 +210,9 @@ def _search(hessian: Hessian, steps: int, wanted: PerProblem) -> tuple[Findings,
     vector = chart.face(random(10, chart.gradient))
     solution = truncated_cg(hessian, vector, wanted, MISS_CHANCE, np.inf, steps, shift)
     least, is_searched = solution.least_curvature, solution.residual <= MISS_CHANCE
-    is_convex = is_searched & (least > shift + chart.eps**0.5 * hessian.norm)
-    doubt = solution.direction, least, wanted & ~is_convex & (least < np.inf)
+    is_positive = least > shift + chart.eps**0.5 * hessian.norm
+    is_convex = is_searched & is_positive
+    doubt = solution.direction, least, wanted & ~is_positive & (least < np.inf)
     zero = namespace(vector).zeros_like(vector)
     return Findings(zero, ~wanted, is_convex, is_searched, least < -shift, [doubt]), least
 
@@ -231,7 +237,7 @@ def _solve_newton(
     # In many dimensions, nearly flat directions make the step drift by more than is negligible.
     is_short = is_solved & _is_short(hessian, step, wanted & is_solved, np.True_)
     # The step also undoes the rounding of x, which no step can. Those slopes add up.
-    allowed = SIGNIFICANT * noise.of_slope(step) + size * norm(noise.nudge) / 4
+    allowed = SIGNIFICANT * noise.of_slope(step) + size * noise.resolution / 4
     return step, is_short | (may_be_noise & (abs(dot(chart.gradient, step)) <= allowed))
 
 
@@ -246,7 +252,7 @@ def _is_short(
     is_short = chart.is_negligible(step) | (is_final & chart.is_negligible(step, is_final=True))
     doubted = doubted & is_short & (chart.gradient_norm > NOISE_MARGIN * hessian.noise.size)
     doubted = doubted & (chart.gradient_norm > RISE * hessian.noise.cost)
-    doubted = doubted & (norm(step) > 4 * np.maximum(norm(hessian.noise.nudge), chart.eps))
+    doubted = doubted & (norm(step) > 4 * np.maximum(hessian.noise.resolution, chart.eps))
     if some(doubted):
         after = norm(chart.gradient + chart.change(choose(doubted, step)))
         is_short = is_short & ~(doubted & ~(after <= chart.gradient_norm / 2))
@@ -266,12 +272,15 @@ def _examine_densely(
     step = spectrum.step(chart, radius, where(is_final, NOISE_MARGIN, SIGNIFICANT))
     is_stationary = step.is_inside & _is_short(hessian, step.vector, wanted, is_final)
     curvatures, errors = host(spectrum.curvatures), host(spectrum.errors)
+    # Along a symmetry, the cancelling parts of the gradient leave this much in a difference.
+    truncation = np.asarray(4 * chart.eps**0.5 * norm(chart.whole_gradient))[..., None]
     # Products that are far above the noise, and yet disagree, are of no smooth function.
     greatest = abs(curvatures).max(-1)
     is_rough = (errors.max(-1) > greatest / 4) & (
         greatest * hessian.width > RISE * hessian.noise.size
     )
     margins = SIGNIFICANT * errors + 2 * np.asarray(chart.gradient_norm)[..., None]
+    is_rough = is_rough & (greatest > RISE * truncation[..., 0])
     is_stationary = is_stationary & ~is_rough & ~_is_blurred(chart, curvatures, errors)
     is_doubted = (curvatures <= margins) & (effort.search_steps > 0)
     doubts = [
@@ -280,7 +289,7 @@ def _examine_densely(
     ]
     is_convex, is_concave = (
         (curvatures > margins).all(-1),
-        (is_doubted & (curvatures < -margins)).any(-1),
+        (is_doubted & (curvatures < -margins - truncation)).any(-1),
     )
     if some(is_cornered := wanted & is_concave & _has_weak_bounds(chart)):
         direction, least = least_on_cone(chart, spectrum, is_cornered)
@@ -297,10 +306,10 @@ def _examine_densely(
 
 
 def _is_blurred(chart: Chart, curvatures: np.ndarray, errors: np.ndarray) -> PerProblem:
-    """Whether a differenced cost's curvatures fade into their errors, with no gap as at a symmetry."""
+    """Whether differenced curvatures fade into their errors, without the gap of a symmetry."""
     if chart.gradient_errors is None or chart.curved is not None:
         return np.False_
-    is_known = abs(curvatures) > SIGNIFICANT * errors
+    is_known = abs(curvatures) > NOISE_MARGIN * errors
     least = np.where(is_known, abs(curvatures), np.inf).min(-1)
     floor = np.maximum(
         SYMMETRY_GAP * (errors * ~is_known).max(-1), chart.eps**0.5 * curvatures.max(-1)
@@ -327,6 +336,7 @@ def _is_hidden(hessian: Hessian, is_convex: PerProblem) -> PerProblem:
     explained = hessian.norm * size + norm(chart.whole_gradient)
     # A direction of unknown curvature is the less certain.
     allowed = UNCERTAINTY * explained / where(is_convex, 1, 4)
+    allowed = allowed + 2 * is_convex * hessian.norm * noise.resolution  # x can be no nearer
     return is_unplaced | ((error > allowed) & (explained > 0))
 
 
@@ -339,7 +349,7 @@ def _audit(
     """Return the greatest clear fall in cost, the step to it, and which entries are level."""
     chart, entries = hessian.chart, hessian.chart.entries
     fall, better = 0 * level, namespace(chart.gradient).zeros_like(chart.gradient)
-    shortest = np.maximum(4 * norm(hessian.noise.nudge), chart.eps)
+    shortest = np.maximum(4 * hessian.noise.resolution, chart.eps)
 
     def walk(
         d: Vector,
@@ -397,9 +407,10 @@ def _audit(
             finest[..., k],
         )
         is_level[..., k] = is_free & ~up.rose & ~down.rose
-        plateau[..., k] = is_free & _is_on_plateau(
-            up, down, lengths[..., k], had_effect[..., k] & ~(found.is_stationary & found.is_convex)
-        )
+        is_flat = is_free & _is_on_plateau(up, down, lengths[..., k], had_effect[..., k])
+        if some(is_shown := is_flat & found.is_stationary & found.is_convex):
+            is_flat = is_flat & ~(is_shown & _curves_both_ways(hessian, axis, is_shown))
+        plateau[..., k] = is_flat
     if len(entries.index) <= MOST_DENSE and some(unused := is_level & ~plateau & wanted[..., None]):
         # Long rungs may have stepped over all that these entries do.
         d = namespace(better).zeros_like(better)
@@ -464,6 +475,12 @@ def _doubted_entries(
         .min(0)
     )
     return [(int(k), hessian.norm) for k in np.argsort(least)[:FEW]]
+
+
+def _curves_both_ways(hessian: Hessian, axis: Vector, wanted: PerProblem) -> PerProblem:
+    """Whether the slope shows a curvature that the cost is too large to show, on either side."""
+    up, down = (dot(hessian.times(side, wanted), side) for side in (axis, -axis))
+    return (up > down / 2) & (down > up / 2)
 
 
 def _is_on_plateau(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...problems.objective import PerProblem
-from ..arrays import Vector, choose, dots, namespace, norm, scaled, some, unit, where
+from ..arrays import Vector, choose, dot, dots, namespace, norm, scaled, some, unit, where
 from .chart import negligible_share
 from .products import Hessian
 
@@ -54,12 +54,14 @@ def truncated_cg(
     first = residual = norm(r)
     zero, count = np.zeros_like(first)[()], 0
     curvature, least, model, square, drift = zero + 1, zero + np.inf, zero, zero, zero
+    along = zero
     active, is_inside = wanted & (first > 0), zero == 0
     most_drift = negligible_share(chart.eps) / 2
     while some(active) and count < limit:
         z, count = chart.precondition(r, shift is not None), count + 1
         # Explicit conjugation tolerates inexact products (Notay, 2000). Rounding leaves the face.
-        d = unit(chart.face(scaled(dots((z, hd))[0] / curvature, d) - z))
+        along = dot(z, hd) if chart.is_preconditioned else along
+        d = unit(chart.face(scaled(along / curvature, d) - z))
         hd = hessian.times(d, active)
         hd = hd if shift is None else hd + scaled(shift, d)
         slope, curvature, overlap = dots((r, d), (d, hd), (p, d))
@@ -78,7 +80,8 @@ def truncated_cg(
             curvature, d = where(t == 0, 1.0, curvature), choose(t != 0, d)
         p, r = p + scaled(t, d), r + scaled(t, hd)
         model, square = model + t * t * curvature, square + t * (2 * overlap + t)
-        residual = where((size := norm(r)) < residual, size, residual)
+        size, along = dots((r, r), (r, hd))
+        residual = where(size < residual * residual, size**0.5, residual)
         active = active & (residual > target)
     least = least if shift is None else least - shift
     return Solution(Step(p, model, is_inside), residual, weakest, least, count)

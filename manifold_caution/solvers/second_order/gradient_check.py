@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...problems.objective import PerProblem
-from ..arrays import choose, dots, norm, random, scaled, some, unit, where
+from ..arrays import choose, dots, random, scaled, some, unit, where
 from .chart import underflow
 from .survey import SiteChart
 
@@ -23,13 +23,14 @@ def check_gradient(chart: SiteChart, wanted: PerProblem) -> tuple[PerProblem, Pe
     here = chart.site
     # Part random and part downhill, the direction has a slope to check.
     d = chart.face(unit(chart.face(random(14, here.x))) - unit(chart.gradient) / 2)
-    size = np.maximum(norm(here.point.magnitudes / chart.units), 1)
-    t, (terms,) = (chart.eps * size) ** (1 / 3), dots((abs(here.egrad), abs(here.x)))
+    sizes = here.point.magnitudes / chart.units
+    square, terms = dots((sizes, sizes), (abs(here.egrad), abs(here.x)))
+    t = (chart.eps * np.maximum(square, 1) ** 0.5) ** (1 / 3)
     noise = 16 * chart.eps * (abs(here.cost) + terms) + underflow(chart.eps)
     curvature, excess, doublings, retreats = 0 * t, 0 * t, 0 * t, 0
     while some(wanted := wanted & (doublings <= DOUBLINGS)):
         there = here.landscape.site(chart.reach(choose(wanted, scaled(t, d))))
-        is_outside = wanted & ~there.is_finite & (doublings == 0)
+        is_outside = wanted & ~np.isfinite(there.cost) & (doublings == 0)
         if some(is_outside) and retreats < RETREATS:  # the cost's domain ends nearby
             t, retreats = where(is_outside, t / 100, t), retreats + 1
             continue

@@ -85,8 +85,13 @@ def has_kink(
     d = unit(noise.gradients.sum(-2)) + unit(random(11, chart.gradient)) / 2
     d = unit(chart.face(d, holds_all=True))
     t = np.fmin(np.sqrt(4 * RISE * noise.cost / curvature), chart.eps**0.25)
-    t = np.maximum(t, np.maximum(RATIO * norm(noise.nudge), chart.eps))
-    last, linear, is_kinked, wanted = t * np.nan, 0 * t, wanted & False, wanted & (norm(d) > 0)
+    t = np.maximum(t, np.maximum(RATIO * noise.resolution, chart.eps))
+    last, linear, is_kinked, wanted = (
+        t * np.nan,
+        0 * t,
+        wanted & False,
+        wanted & (not chart.is_bounded or norm(d) > 0),
+    )
     while some(wanted := wanted & (t < 1 / RATIO) & ~is_kinked):
         second = rise_along(chart, t, d, wanted) + rise_along(chart, -t, d, wanted)
         # The part of the last rung's difference that is in proportion to t.

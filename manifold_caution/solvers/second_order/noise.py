@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...problems.objective import PerProblem
-from ..arrays import Vector, host, namespace, norm, random, scaled, some, where
+from ..arrays import Vector, dots, host, namespace, norm, random, scaled, some, where
 from .chart import Chart
 
 SAMPLES = 4
@@ -30,6 +30,8 @@ class Noise(NamedTuple):
     """Samples, on the last axis but one, scaled so that their squares add up to a mean."""
     size: PerProblem
     """The norm of the gradient's noise."""
+    resolution: PerProblem
+    """The length of the `nudge`."""
     nudge: Vector
     """One of the steps, each of whose coordinates is about the least that can be taken."""
 
@@ -37,12 +39,12 @@ class Noise(NamedTuple):
     def expected(cls, chart: Chart, curvature: PerProblem) -> "Noise":
         """Return what rounding alone would give, without any evaluations."""
         nudge = chart.nudge(NUDGE * chart.eps * random(0, chart.gradient))
-        sample = (chart.eps * chart.whole_gradient + scaled(curvature, nudge))[..., None, :]
+        sample = chart.eps * chart.whole_gradient + scaled(curvature, nudge)
+        whole, size, length = np.sqrt(
+            dots(*((v, v) for v in (chart.whole_gradient, sample, nudge)))
+        )
         return cls(
-            NUDGE * chart.eps * (abs(chart.cost) + norm(chart.whole_gradient)),
-            sample,
-            _size(sample),
-            nudge,
+            NUDGE * chart.eps * (abs(chart.cost) + whole), sample[..., None, :], size, length, nudge
         )
 
     def along(self, axes: Vector) -> Vector:
@@ -58,8 +60,8 @@ class Noise(NamedTuple):
 
     def rescaled(self, factors: Vector) -> "Noise":
         """Return the same noise after each unit has been multiplied by its factor."""
-        gradients = self.gradients * factors[..., None, :]
-        return Noise(self.cost, gradients, _size(gradients), self.nudge / factors)
+        gradients, nudge = self.gradients * factors[..., None, :], self.nudge / factors
+        return Noise(self.cost, gradients, _size(gradients), norm(nudge), nudge)
 
 
 def _size(samples: Vector) -> PerProblem:
@@ -89,4 +91,4 @@ def measure_noise(chart: Chart, wanted: PerProblem) -> Noise:
     samples = xp.where(xp.isfinite(samples), samples, 0.0) / SAMPLES**0.5
     spread = np.hypot.reduce(np.where(np.isfinite(rises), rises, 0)) / SAMPLES**0.5
     least = np.maximum(chart.eps * abs(chart.cost), chart.cost_error)
-    return Noise(np.maximum(spread, least), samples, _size(samples), nudge)
+    return Noise(np.maximum(spread, least), samples, _size(samples), norm(nudge), nudge)

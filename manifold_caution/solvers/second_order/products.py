@@ -34,11 +34,11 @@ class Hessian:
         self.chart, self.noise, self.is_exact = chart, noise, is_exact
         self.norm, self._last = np.zeros(np.shape(chart.cost))[()], guess
         self.width, self.failed = self.norm + 1, self.norm > 0
-        typical_nudge = norm(noise.nudge) / noise.nudge.shape[-1] ** 0.5
+        typical_nudge = noise.resolution / noise.nudge.shape[-1] ** 0.5
         self._narrowest = np.maximum(NARROWEST * typical_nudge, chart.eps**0.75)
 
     def times(self, d: Vector, wanted: PerProblem, is_central: bool = False) -> Vector:
-        """Return the product with a vector of length 1, or zero for a problem that is not wanted."""
+        """Return the product with a vector of length 1, or zero where it is not wanted."""
         d = choose(wanted, d)
         # Second derivatives of norms can be NaN where the cost is smooth.
         image = self.chart.exact_product(d) if self.is_exact else None

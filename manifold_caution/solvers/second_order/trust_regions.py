@@ -133,7 +133,8 @@ class TrustRegions:
         """Shorten a step until it gains.
 
         Return its end, whether that is on a new bound, the share of the step that is left, and the
-        ratio of its gain to the model's. That is zero if nothing gains, and infinite if the model could not have foreseen why.
+        ratio of its gain to the model's. That is zero if nothing gains, and infinite if
+        the model could not have foreseen why.
         """
         here, v = chart.site, step.vector
         slope, square = dots((chart.gradient, v), (v, v))
@@ -143,7 +144,7 @@ class TrustRegions:
         )
         shortest, is_excused = np.fmax(rounding / square**0.5, chart.eps), clipped
         # Rounding the step's end changes the cost by this much, whatever the model says.
-        pending, slack = wanted & (slope < 0), noise.size * norm(noise.nudge)
+        pending, slack = wanted & (slope < 0), noise.size * noise.resolution
         while some(pending):
             trial = try_step(chart, noise, scaled(t, v), pending)
             predicted = -t * (slope + t * step.curvature / 2)
@@ -219,7 +220,7 @@ class TrustRegions:
     def _watchdog(
         self, trial: Trial, noise: Noise, wanted: PerProblem, radius: PerProblem, target: PerProblem
     ) -> tuple[Site, PerProblem]:
-        """Go on from a step that went uphill. Return where to, and whether that is below `target`."""
+        """Go on from a step that went uphill. Return where to, and whether it is on `target`."""
         site, holding, arrives = trial.site, trial.is_clipped, wanted & False
         for _ in range(WATCHDOG_STEPS):
             chart = self.survey.chart(site, holding)

@@ -117,7 +117,7 @@ def _typical(values: Array) -> Array:
 
 
 def _derivatives(lines: Lines, t: Array, shortest: Array) -> tuple[Array, Array, Array]:
-    """Return each slope and curvature, or zero where noise hides it, and the step that showed it."""
+    """Return each slope and curvature, or zero where noise hides it, and the step that told."""
     eps, noise, steps = lines.eps, lines.noise, t
     slopes, curvatures = np.zeros((2, *t.shape, noise.shape[-1]))
     longest, clear = (lines.up + lines.down) / 4, min(CLEAR, eps**-0.35)
@@ -155,7 +155,7 @@ def _derivatives(lines: Lines, t: Array, shortest: Array) -> tuple[Array, Array,
 def imbalance(
     hessian: Hessian, index: np.ndarray, wanted: PerProblem, is_first: bool
 ) -> Array | None:
-    """Return factors that level the rows of the Hessian for many entries, or None if they are level.
+    """Return factors that level the Hessian's rows for many entries, or None if they are level.
 
     This is one round of Ruiz's equilibration, with each row's norm estimated from random products
     (Bradley and Murray, 2011).

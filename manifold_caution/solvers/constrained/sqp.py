@@ -17,12 +17,12 @@ from ..run import Run
 from ..second_order.certificate import (
     FEW_ITERATIONS,
     RESTART_STEPS,
-    Effort,
     Verdict,
     certify,
     needs_restarts,
     restarts,
 )
+from ..second_order.examination import Effort
 from ..second_order.ladder import FALL
 from ..second_order.noise import measure_noise
 from ..second_order.products import Hessian

@@ -7,7 +7,7 @@ from torch import Tensor
 from ...problems.constraints import ConstraintSet
 from ...problems.objective import Objective, PerProblem, value_or_nan
 from ...problems.point import on_host
-from ..second_order.certificate import MOST_DENSE
+from ..second_order.examination import MOST_DENSE
 from ..second_order.units import Lines, measure_units, power_of_two
 
 

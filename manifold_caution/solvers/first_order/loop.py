@@ -110,6 +110,10 @@ class FirstOrder:
             self._states["cost_error"] = differences.noise
             self._states["gradient_error"] = np.linalg.norm(differences.errors, axis=-1)
 
+    def has_estimated_cost(self) -> PerProblem:
+        """Whether the last cost came from the slopes, as it could not differ beyond rounding."""
+        return self.landscape.is_compiled & ~self["needs_cost"]
+
     def _held_vector(self, row: int) -> Vector:
         return self._held[:, row].reshape(*self._shape, -1).copy()
 

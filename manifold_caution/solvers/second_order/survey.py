@@ -12,8 +12,8 @@ from ...problems.point import Point
 from ..arrays import Vector, choose, host, like, namespace, norm, random, scaled, some, unit, where
 from ..first_order.vectors import CLIPPED
 from ..landscape import Site
-from .certificate import MOST_DENSE
 from .chart import Chart, Entries
+from .examination import MOST_DENSE
 from .noise import Noise, measure_noise
 from .products import Hessian
 from .units import BALANCINGS, SPREAD, Lines, imbalance, measure_units, power_of_two

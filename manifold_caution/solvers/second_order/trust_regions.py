@@ -15,8 +15,8 @@ import numpy as np
 from ...problems.objective import PerProblem
 from ..arrays import Vector, choose, dots, norm, scaled, some, where
 from ..landscape import Site
-from .certificate import NOISE_MARGIN, PRODUCT_ERROR
 from .conjugate_gradients import Step, truncated_cg
+from .examination import NOISE_MARGIN, PRODUCT_ERROR
 from .noise import SIGNIFICANT, Noise, measure_noise
 from .products import Hessian
 from .spectrum import decompose

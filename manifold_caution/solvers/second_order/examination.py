@@ -212,6 +212,7 @@ def _is_blurred(chart: Chart, curvatures: np.ndarray, errors: np.ndarray) -> Per
     """Whether differenced curvatures fade into their errors, without the gap of a symmetry."""
     if chart.gradient_errors is None or chart.curved is not None:
         return np.False_
+    errors = errors + np.finfo(errors.dtype).eps * curvatures.max(-1, keepdims=True)  # eigh's own
     is_known = abs(curvatures) > NOISE_MARGIN * errors
     least = np.where(is_known, abs(curvatures), np.inf).min(-1)
     floor = np.maximum(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...problems.objective import PerProblem, value_or_nan
-from ..arrays import Vector, choose, norm, random, scaled, some, unit, where
+from ..arrays import Vector, choose, namespace, norm, random, scaled, some, unit, where
 from .chart import Chart
 from .noise import Noise
 
@@ -83,6 +83,9 @@ def has_kink(
     """
     # At a kink the gradient's noise is its jump, which points straight across.
     d = unit(noise.gradients.sum(-2)) + unit(random(11, chart.gradient)) / 2
+    if chart.is_bounded and (entries := chart.entries) is not None:
+        # A bound that cut the line would be a kink of our own making.
+        d[..., entries.index] *= namespace(d).minimum(*entries.room).clip(max=1)
     d = unit(chart.face(d, holds_all=True))
     t = np.fmin(np.sqrt(4 * RISE * noise.cost / curvature), chart.eps**0.25)
     t = np.maximum(t, np.maximum(RATIO * noise.resolution, chart.eps))

@@ -134,7 +134,6 @@ def decompose(hessian: Hessian, wanted: PerProblem) -> Spectrum | None:
         errors = errors + (
             xp.minimum(slope_noise, rounding) if hessian.is_exact else slope_noise / widths
         )
-        errors = errors + rounding * float(xp.finfo(axes.dtype).eps / chart.eps)  # eigh's own
         widths, was_weak = np.array(host(widths)), is_weak
         is_weak = host(abs(curvatures) - WEAK * errors) < 0
         is_weak &= is_real & np.asarray(wanted)[..., None]

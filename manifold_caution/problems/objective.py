@@ -57,7 +57,7 @@ class Differentiable:
     """A stand-in for the inverse Hessian, from covectors to vectors, if the cost has one. It is
     told whether the Hessian is shifted, as in the search for a saddle."""
     hessp: Callable | None = None
-    has_hessian = False
+    has_hessian = has_separate_value = False
     is_users = True
     """Whether this is the user's own cost, with nothing added."""
 
@@ -128,7 +128,11 @@ class Objective(Differentiable):
             jac = None
         self.fun, self.jac, self.hessp, self.variables = fun, jac, hessp, variables
         self.args = args if isinstance(args, tuple) else (args,)
-        self.riemannian, self.eps = riemannian, variables.eps
+        self.riemannian, self.eps, self.has_separate_value = (
+            riemannian,
+            variables.eps,
+            callable(jac),
+        )
         self.nfev = self.njev = 0
         self.is_differenced = self.differences is not None
         self.check: Callable[[], None] = lambda: None

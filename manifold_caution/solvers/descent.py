@@ -7,7 +7,7 @@ from ..problems.objective import Differentiable, Halted, PerProblem
 from ..problems.point import Point
 from .arrays import Vector, choose, norm, scaled, some, unit, where
 from .first_order import FirstOrder
-from .first_order.state import ENDED
+from .first_order.state import CONFIRM, ENDED
 from .first_order.vectors import TorchVectors
 from .handover import limits, scales
 from .landscape import Landscape, Site
@@ -75,7 +75,7 @@ class Descent:
         self._refuted, self._path, self._patience = 0 * run.nit, 0.0 * run.nit, PATIENCE
         self._progress = Progress(variables.batch_shape)
         self._first_order: FirstOrder | None = None
-        self._is_judged = False
+        self._is_judged, self._estimates = False, cost.has_separate_value
 
     def solve(self, x: Tensor) -> Outcome:
         run = self.run
@@ -193,7 +193,7 @@ class Descent:
 
     def _use_gradients(self, chosen: PerProblem) -> PerProblem:
         """Run the first-order method, and return whether it ended for want of progress."""
-        run, options, survey, first_nit = self.run, self.options, self.survey, self.run.nit
+        run, options, survey = self.run, self.options, self.survey
         # A penalty on inequalities has no second derivative, so gradients do all that they can.
         settings = limits(self.here, run.nit, self._patience, self._adapts and self.cost.is_users)
         settings |= options.first_order | scales(self.here, survey)
@@ -203,40 +203,55 @@ class Descent:
             "tol": self._tolerance(),
             "greatest_size": self._greatest_size,
             "max_step_ratio": self._longest,
+            "exact_length": 0.0 if self._estimates else np.nan,
         }
         method = FirstOrder(
             self.here, chosen, settings, options.fused, self._precondition, self._cascade
         )
         self._first_order, run.method = method, options.name
-        self._iterate(method)
-        self.here, run.nit, self._first_order = method.site(), method["nit"], None
-        if some(is_estimated := method.has_estimated_cost() & (run.nit > first_nit)):
-            self.here.cost = self.landscape.value(self.here.x)
-            run.write(is_estimated & self.cost.is_users, cost=self.here.cost)
+        is_right, self._first_order = self._iterate(method), None
+        if not is_right:  # the cost is quadratic only in pieces. Go back to where it was known
+            self._estimates = False
+            return self._use_gradients(chosen)
         seen = method["greatest_curvature"] * survey.least_unit() ** 2
         survey.curvature = where(chosen & (seen < np.inf), seen, survey.curvature)
         self._patience = min(2 * self._patience, options.maxiter + 1)
         self._path = self._path + method["travelled"] - settings["travelled"]
         return method["is_slow"]
 
-    def _iterate(self, method: FirstOrder) -> None:
+    def _iterate(self, method: FirstOrder) -> bool:
+        """Run a method until it ends. Return False as soon as an estimated cost proves wrong."""
         run, room = self.run, 0
-        is_watched = run.is_watched or not self.cost.is_users
+        is_watched = run.is_watched or not self.cost.is_users or self.options.max_time < np.inf
         while True:
             if not room:  # a decision counts at most one iteration
                 room, history = 100, run.reserve(method["nit"], 100)
             pending, room = method.decide(history, run.elapsed()), room - 1
-            if is_watched and some(has_moved := method["nit"] > run.nit):
-                run.nit = method["nit"]
-                self._show(method.site(), has_moved)
-                run.check()
+            is_due = pending == ENDED or pending & CONFIRM > 0
+            if (is_due or is_watched) and not self._catch_up(method, is_due):
+                return False
             if pending == ENDED:
-                return
-            method.serve(pending)
+                return True
+            if is_watched:
+                run.check()
+            method.serve(pending & ~CONFIRM)
 
-    def _show(self, site: Site, chosen: PerProblem) -> None:
-        x = self.landscape.tensor(site.x)
-        self.run.show(Outcome(x, self.cost.shown(x, site.cost), site.gradient_norm), chosen)
+    def _catch_up(self, method: FirstOrder, is_due: bool) -> bool:
+        """Take over the method's point and show it, unless its estimated cost proves wrong."""
+        run, has_moved = self.run, method["nit"] > self.run.nit
+        if not (is_due or some(has_moved)):
+            return True
+        site = method.site()
+        if some(method["drift"] > 0) or (is_due and some(method.has_estimated_cost())):
+            site.cost = self.cost.value_on_arrays(site.x)
+            if not method.confirm(site.cost, is_due):
+                return False
+        self.here, run.nit, x = site, method["nit"], self.landscape.tensor(site.x)
+        if some(has_moved):
+            run.show(Outcome(x, self.cost.shown(x, site.cost), site.gradient_norm), has_moved)
+        elif self.cost.is_users:
+            run.write(method.has_estimated_cost(), cost=site.cost)
+        return True
 
     def _product_for_atlas(self, vectors: TorchVectors, v: Tensor) -> Tensor:
         chart = self.survey.chart(Site(self.landscape, vectors.point, np.nan, vectors.egrad))

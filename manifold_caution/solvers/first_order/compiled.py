@@ -10,12 +10,28 @@ from ..._private import NO_REFERENCE_COUNTS
 from ...kernels import geometry
 from ...kernels.jit import LEAN, cached, internal_uncounted
 from . import directions, iteration, line_search
-from .state import COST, DIRECTION, ENDED, G_TRIAL, MOMENTUM, PAIRS, SUM, TRIAL, G, S, State, Y
+from .state import (
+    CONFIRM,
+    COST,
+    DIRECTION,
+    ENDED,
+    G_TRIAL,
+    MOMENTUM,
+    PAIRS,
+    SUM,
+    TRIAL,
+    G,
+    S,
+    State,
+    Y,
+)
 
 Array = np.ndarray
 
 X, EGRAD, D, X_BEST = range(4)
 """The rows of `held`: the point, its Euclidean gradient, the direction, and the best point."""
+MOST_DRIFT = 64
+"""An estimated cost is compared with the real one before it can be off by this many roundings."""
 
 for module in (directions, iteration, line_search):
     for function in vars(module).values():
@@ -24,9 +40,9 @@ for module in (directions, iteration, line_search):
 
 
 @internal_uncounted
-def _measure(s: State, stored: Array, held: Array, gram: Array, x: Array, egrad: Array) -> None:
-    """Report on the trial point `x`, whose g⊥ is in place."""
-    slope = change = x_square = egrad_square = 0.0
+def _measure(s: State, stored: Array, held: Array, gram: Array, x: Array, egrad: Array) -> float:
+    """Report on the trial point `x`, whose g⊥ is in place. Return the trapezoid rule's rise."""
+    slope = change = rise = x_square = egrad_square = 0.0
     g, step, y = stored[G_TRIAL], stored[S], stored[Y]
     for i in range(len(x)):
         step[i] = x[i] - held[X, i]
@@ -35,6 +51,7 @@ def _measure(s: State, stored: Array, held: Array, gram: Array, x: Array, egrad:
     for i in range(len(x)):
         slope, change = slope + g[i] * held[D, i], change + stored[G, i] * step[i]
         x_square, egrad_square = x_square + x[i] * x[i], egrad_square + egrad[i] * egrad[i]
+        rise += (egrad[i] + held[EGRAD, i]) * step[i]
     for k in range(G + 1):
         row, with_g, with_s, with_y = stored[k], 0.0, 0.0, 0.0
         for i in range(len(x)):
@@ -52,6 +69,20 @@ def _measure(s: State, stored: Array, held: Array, gram: Array, x: Array, egrad:
     s.trial_norm, s.trial_length = np.sqrt(gram[G_TRIAL, G_TRIAL]), np.sqrt(gram[S, S])
     s.trial_size, s.trial_egrad_norm = np.sqrt(x_square), np.sqrt(egrad_square)
     s.trial_slope, s.linear_change, s.trial_terms = slope, change, s.trial_size * s.trial_egrad_norm
+    return rise / 2
+
+
+@internal_uncounted
+def _take_cost(s: State, gram: Array, given: float, rise: float) -> None:
+    """Note the trial's cost, which is `given` if it was asked for, and learn if it need be."""
+    cost, rounding = given, line_search.rounding_of_cost(s)
+    if not s.needs_cost and -s.slope * s.t > rounding / 64:
+        cost, s.drift = s.cost + rise, s.drift + rounding
+    elif not s.needs_cost:
+        cost = s.cost + (s.linear_change + gram[G_TRIAL, S]) / 2
+    elif abs(s.cost + rise - given) <= rounding + s.drift and s.trial_length > s.exact_length:
+        s.exact_length = s.trial_length
+    s.trial_cost = cost if abs(cost) < np.inf and s.trial_norm < np.inf else np.nan
 
 
 @internal_uncounted
@@ -106,10 +137,8 @@ def advance(
             stored, x = all_stored[problem], points[problem]
             _copy(stored[G_TRIAL], egrads[problem])
             geometry.project(stored[G_TRIAL], x, blocks)
-            _measure(s, stored, all_held[problem], gram, x, egrads[problem])
-            by_slopes = s.cost + (s.linear_change + gram[G_TRIAL, S]) / 2
-            cost = costs[problem] if s.needs_cost else by_slopes
-            s.trial_cost = cost if abs(cost) < np.inf and s.trial_norm < np.inf else np.nan
+            rise = _measure(s, stored, all_held[problem], gram, x, egrads[problem])
+            _take_cost(s, gram, costs[problem], rise)
         while s.request != ENDED and (has_vectors or s.is_served):
             iteration.resume(s, gram, weights[problem], tables[problem], history[problem], now)
             if not has_vectors:
@@ -131,8 +160,10 @@ def advance(
                 geometry.project(held[D], held[X], blocks)
                 _describe(s, held[D], stored[G])
             elif s.request == TRIAL:
-                s.needs_cost = s.monotone or -s.slope * s.t > line_search.rounding_of_cost(s) / 64
-                pending |= COST * s.needs_cost
+                rounding = line_search.rounding_of_cost(s)
+                is_known = s.t * s.length <= s.exact_length or -s.slope * s.t <= rounding / 64
+                s.needs_cost = s.monotone or not is_known
+                pending |= COST * s.needs_cost | CONFIRM * (s.drift > MOST_DRIFT * rounding)
                 geometry.retract(x, held[X], held[D], s.t, blocks)
                 break
         pending |= s.request

@@ -16,6 +16,8 @@ from .state import BEGIN, COST, DIRECTION, ENDED, PAIRS, PRECONDITION, SCALE, ST
 from .vectors import TorchVectors
 
 _NO_VECTORS = NO_BLOCKS, *[np.zeros((0, 0, 0))] * 2, np.zeros((0, 0)), np.zeros(0), np.zeros((0, 0))
+MISMATCH = 100
+"""An estimate is wrong if it is off by this many times the rounding that was expected."""
 
 
 class FirstOrder:
@@ -112,7 +114,18 @@ class FirstOrder:
 
     def has_estimated_cost(self) -> PerProblem:
         """Whether the last cost came from the slopes, as it could not differ beyond rounding."""
-        return self.landscape.is_compiled & ~self["needs_cost"]
+        return self.landscape.is_compiled & ~self["needs_cost"] & (self["step_length"] > 0)
+
+    def confirm(self, costs: PerProblem, corrects: bool) -> bool:
+        """Return whether the estimated costs are the real `costs`. If it `corrects`, take those."""
+        states = self._states
+        errors = np.where(states["drift"] > 0, costs - states["cost"], 0)
+        is_right = bool((abs(errors) <= MISMATCH * states["drift"]).all())
+        if corrects:
+            states["drift"] = 0
+            for name in ("cost", "best_cost", "reference"):
+                states[name] += errors
+        return is_right
 
     def _held_vector(self, row: int) -> Vector:
         return self._held[:, row].reshape(*self._shape, -1).copy()

@@ -29,6 +29,7 @@ DIRECTION = 4  # project or mask a combination, and report its `slope` and `leng
 TRIAL = 8  # evaluate the point that is reached along t times the direction
 COST = 16  # and not only its gradient
 ENDED = 32
+CONFIRM = 64  # the present cost has been estimated for too long
 
 GRADIENT_DESCENT, MOMENTUM, CONJUGATE_GRADIENT, BARZILAI_BORWEIN, LBFGS, ATLAS = range(6)
 ARMIJO, STRONG_WOLFE, NON_MONOTONE = range(3)
@@ -67,7 +68,7 @@ class State:
     leaves_best: bool  # whether the present one must first be kept, as the best
     slot: int  # the row in which to keep the step's pair, or 0
     t: float
-    needs_cost: bool  # whether the trial's cost can differ from this one by more than rounding
+    needs_cost: bool  # or else the trapezoid rule gives the trial's cost, to within rounding
     averaging: bool  # whether Atlas's step is LookAhead's
 
     # What is reported about a direction, and a trial point.
@@ -92,6 +93,10 @@ class State:
     point_size: float  # the length of a step that would change the point altogether
     step_length: float
     curvature: float  # along the last step
+
+    # The trapezoid rule is exact for a quadratic cost, and for any other over short steps.
+    exact_length: float  # the longest step on which it has been, or NaN if it is not to be trusted
+    drift: float  # the rounding that the present cost has gathered by relying on it
 
     # The run's progress.
     nit: int

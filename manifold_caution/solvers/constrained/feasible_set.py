@@ -32,7 +32,7 @@ class FeasibleChart(Chart):
         # A row whose multiplier may be only rounding must not hide the curvature beyond it.
         rounding = problem.gradient_eps**0.5 * np.linalg.norm(model.gradient)
         self.held = problem.is_equality | (self.multipliers * model.units > rounding)
-        self._face = Face(model, self.held)
+        self._faces: dict[bytes, Face] = {}
         self.cost = self._lagrangian(model.sample)
         self.gradient = self.face(model.lagrangian_gradient(self.multipliers))
         self.cost_error = abs(self.multipliers) @ model.noise / NOISE_MARGIN
@@ -59,18 +59,19 @@ class FeasibleChart(Chart):
     def _lagrangian(self, sample: Sample) -> PerProblem:
         return sample.cost - self.multipliers[self.active] @ sample.values[self.active]
 
-    @cached_property
-    def _innermost_face(self) -> Face:
-        return Face(self.model, self.active)
+    def _holding(self, rows: Array) -> Face:
+        if (key := rows.tobytes()) not in self._faces:
+            self._faces[key] = Face(self.model, rows)
+        return self._faces[key]
 
     def restoration(self) -> Array:
         """Return the step that puts the held rows at zero, as far as they are above their noise."""
         model, values = self.model, self.model.sample.values
-        face = Face(model, self.held | (values < 0))
+        face = self._holding(self.held | (values < 0))
         return face.restoration(np.where(abs(values) > model.noise, values, 0))
 
     def face(self, v: Array, holds_all: bool = False) -> Array:
-        z = (self._innermost_face if holds_all else self._face).null_space
+        z = self._holding(self.active if holds_all else self.held).null_space
         return z @ (v @ z)
 
     def cone(self, v: Array) -> Array:
@@ -132,7 +133,7 @@ class FeasibleChart(Chart):
             if model.holds(np.where(held, -abs(values), values)):
                 return sample
             held = held | (values < 0)
-            step = step + Face(model, held).restoration(values)
+            step = step + self._holding(held).restoration(values)
             if not abs(step).max() <= longest:
                 return None
         return None

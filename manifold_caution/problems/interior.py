@@ -15,6 +15,8 @@ from .objective import Objective, value_or_nan
 
 RATIO = 16
 """Of the distances from the boundary at which slopes are compared."""
+INWARD = 0.1
+"""A start on a face that repels is moved this share of the way to the centre."""
 
 
 class RootSpace(TangentSpace):
@@ -61,24 +63,32 @@ class OpenSimplex(Simplex):
     _space = RootSpace  # type: ignore[assignment]
 
 
-def open_repelling_simplices(objective: Objective, x: Tensor) -> None:
-    """Change the geometry of each simplex on whose boundary the cost has an infinite slope."""
+def open_repelling_simplices(objective: Objective, x: Tensor) -> Tensor:
+    """Change the geometry of each simplex on whose boundary the cost has an infinite slope.
+
+    Return the start, which must then be moved off any face.
+    """
     for block in objective.variables.blocks:
         is_plain = type(block.manifold.geometry) is Simplex and not block.manifold.is_plugged
-        if is_plain and not block.mask.votes and x[..., block.span].all():
-            vertices = x.clone()
-            entries = torch.arange(block.length, device=x.device)
-            vertices[..., block.span] = (entries % block.shape[-1] == 0).to(x)
-            if _repels(objective, vertices, x):
-                block.manifold = as_cautious(OpenSimplex())
+        if is_plain and not block.mask.votes:
+            inside, vertices, count = x.clone(), x.clone(), block.shape[-1]
+            points = x[..., block.span].unflatten(-1, (-1, count))
+            share = INWARD * (points == 0).any(-1, keepdim=True).to(x)
+            inside[..., block.span] = (points + share * (1 / count - points)).flatten(-2)
+            vertices[..., block.span] = (
+                torch.arange(block.length, device=x.device) % count == 0
+            ).to(x)
+            if _repels(objective, vertices, inside):
+                block.manifold, x = as_cautious(OpenSimplex()), inside
+    return x
 
 
 def _repels(objective: Objective, vertex: Tensor, inside: Tensor) -> bool:
     """Whether the slope keeps changing as much, ever nearer to the vertex."""
     shares = objective.eps**0.25 / RATIO ** np.arange(3.0) * (1 if objective.eps < 1e-10 else RATIO)
     costs = [value_or_nan(objective.value, vertex.lerp(inside, share)) for share in (0, *shares)]
-    if not np.isfinite(costs[0]).all():
-        return bool(np.isfinite(costs[1]).any())
+    if (~np.isfinite(costs[0]) & np.isfinite(costs[1])).any():
+        return True
     slopes = [(cost - costs[0]) / share for cost, share in zip(costs[1:], shares, strict=True)]
     far, near = slopes[0] - slopes[1], slopes[1] - slopes[2]
     noise = 8 * objective.eps * (abs(costs[0]) + abs(slopes[0])) / shares[2]

@@ -26,6 +26,8 @@ MOST_MENDED = 1000
 """Up to this many coordinates, differences stand in for a gradient that autograd cannot give."""
 MISSING_SHARE = 1e-3
 """Newton's method still gains three digits a step with a Hessian that lacks this share."""
+DOMAIN_ERRORS = ArithmeticError, ValueError, torch.linalg.LinAlgError
+"""What a cost may raise outside its domain."""
 
 
 class Halted(Exception):
@@ -39,7 +41,7 @@ def value_or_nan(value: Callable[[Any], PerProblem], v: Any) -> PerProblem:
     """Evaluate a cost at a point that no method chose, and that may be outside its domain."""
     try:
         return value(v)
-    except (ArithmeticError, ValueError, torch.linalg.LinAlgError):
+    except DOMAIN_ERRORS:
         return np.nan
 
 
@@ -58,6 +60,8 @@ class Differentiable:
     told whether the Hessian is shifted, as in the search for a saddle."""
     hessp: Callable | None = None
     has_hessian = has_separate_value = False
+    is_smooth = True
+    """Whether it has second derivatives. A penalty on inequalities has none."""
     is_users = True
     """Whether this is the user's own cost, with nothing added."""
 

@@ -18,6 +18,7 @@ from .second_order.certificate import (
     Verdict,
     certify,
     needs_restarts,
+    tightened,
 )
 from .second_order.escapes import break_symmetry, leave_edge, restart
 from .second_order.examination import FEW, MOST_DENSE, Effort
@@ -100,9 +101,10 @@ class Descent:
         return Outcome(tensor(site.x), site.cost, site.gradient_norm, status, egrad)
 
     def _best(self, reason: Status) -> Outcome:
-        """Return the outcome of a run that is cut short, without any more evaluations."""
+        """Return the outcome of a run that is cut short. It may confirm one estimated cost."""
         status = where(self.status == Status.RUNNING, reason, self.status)
-        if (method := self._first_order) is None:
+        method = self._first_order
+        if method is None or (some(method["drift"] > 0) and not self._catch_up(method, True)):
             return self._outcome(self.here, status)
         self.run.nit, found = method["nit"], self._outcome(method.site(), status)
         x, cost = method.best()
@@ -164,10 +166,9 @@ class Descent:
             self.uses_regions = self.uses_regions | chosen
 
     def _tolerance(self) -> PerProblem:
-        """Return `tol`, tightened for a cost so flat that every point has a small gradient."""
         if self.goal is not None or self.options.tol is None:
             return np.nan if self.goal is None else self.goal
-        return self.options.tol * np.minimum(self.survey.curvature / self.survey.greatest_unit(), 1)
+        return tightened(self.options.tol, self.survey.curvature, self.survey.greatest_unit())
 
     # The methods.
 
@@ -176,7 +177,7 @@ class Descent:
         is_spent = running & False
         if some(chosen := running & ~self.uses_regions & ~self._progress.is_over):
             is_slow = chosen & self._use_gradients(chosen)
-            self._hand_over(is_slow & (self.goal is None))
+            self._hand_over(is_slow & (self.goal is None or self.cost.is_smooth))
             is_spent = is_slow & (self.run.nit >= self._maxiter)
         if some(chosen := running & self.uses_regions & ~is_spent):
             is_spent = is_spent | self._use_regions(chosen)
@@ -194,8 +195,7 @@ class Descent:
     def _use_gradients(self, chosen: PerProblem) -> PerProblem:
         """Run the first-order method, and return whether it ended for want of progress."""
         run, options, survey = self.run, self.options, self.survey
-        # A penalty on inequalities has no second derivative, so gradients do all that they can.
-        settings = limits(self.here, run.nit, self._patience, self._adapts and self.cost.is_users)
+        settings = limits(self.here, run.nit, self._patience, self._adapts and self.cost.is_smooth)
         settings |= options.first_order | scales(self.here, survey)
         settings |= {
             "preconditioned": self._is_preconditioned,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._settings import clock
-from ..problems.objective import Differentiable, PerProblem
+from ..problems.objective import DOMAIN_ERRORS, Differentiable, PerProblem
 from ..problems.point import Point
 from ..problems.variables import Variables
 from .arrays import Vector, choose, norm, where
@@ -137,9 +137,12 @@ class Landscape:
         return self.cost.value_on_arrays(x) if self.is_compiled else self.cost.value(x)
 
     def egrad(self, x: Vector) -> Vector:
-        """Return the gradient, which the next evaluation may overwrite."""
+        """Return the gradient at a probe, or NaN. The next evaluation may overwrite it."""
         self.check()
-        return self.cost.on_arrays(x, None) if self.is_compiled else self.cost.gradient(x)
+        try:
+            return self.cost.on_arrays(x, None) if self.is_compiled else self.cost.gradient(x)
+        except DOMAIN_ERRORS:
+            return x * np.nan
 
     def site(self, x: Vector) -> "Site":
         self.check()

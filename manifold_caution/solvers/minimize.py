@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..caution import HOUSEHOLDER, NO_MASK, TANGENT, Mask, MaskChoice, parse_mask
+from ..manifolds import Euclidean
 from ..problems.bounds import apply_bounds
 from ..problems.constraints import parse_constraints
 from ..problems.interior import open_repelling_simplices
@@ -22,7 +23,7 @@ from .run import Run, as_scipys_start, prepare
 def minimize(
     fun: Callable[..., Any],
     x0: Any,
-    manifold: Any,
+    manifold: Any = None,
     *,
     args: Any = (),
     method: str | None = None,
@@ -46,7 +47,8 @@ def minimize(
         x0: The start, which is first moved to the nearest point of the manifold. A tensor gets
             autograd, and keeps its dtype and device. With an array or a list, `fun` and `jac`
             take NumPy arrays. A tuple or dict holds several variables.
-        manifold: A manifold, or a tuple or dict of them that matches `x0`.
+        manifold: A manifold, or a tuple or dict of them that matches `x0`. Without one, every
+            variable is flat.
         args: More arguments for `fun`, `jac` and `hessp`.
         method: "gradient-descent", "momentum", "cg", "bb", "lbfgs", "trust-regions" or "atlas".
             The default starts as "lbfgs", and hands over to "trust-regions" if progress is slow.
@@ -80,6 +82,7 @@ def minimize(
     """
     with ExitStack() as stack:
         chosen, x0 = Options(method, options, tol, maxiter), as_scipys_start(x0)
+        manifold = Euclidean() if manifold is None else manifold
         manifold, extra = (manifold, []) if bounds is None else apply_bounds(bounds, x0, manifold)
         variables, bar = prepare(stack, x0, manifold, batch, chosen, callback, progress)
         _assign_masks(variables, chosen, parse_mask(mask))
@@ -90,7 +93,7 @@ def minimize(
         def solve() -> Result:
             if rules:
                 return solve_constrained(objective, rules, run.x0, run)
-            open_repelling_simplices(objective, run.x0)
+            run.x0 = open_repelling_simplices(objective, run.x0)
             everyone = np.full(variables.batch_shape, True)[()]
             return run.result(Descent(run, objective, everyone).solve(run.x0))
 

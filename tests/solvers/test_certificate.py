@@ -245,7 +245,7 @@ def test_the_die_of_most_entropy(mean, least):
         lambda p: xlogy(p, p).sum(), np.ones(6) / 6, E, bounds=[(0, 1)] * 6, constraints=rules
     )
     assert r.success
-    assert r.fun == pytest.approx(least, abs=1e-8)
+    assert r.fun == pytest.approx(least, abs=1e-7)  # a step of 1e-8, times multipliers near 10
 
 
 @pytest.mark.parametrize("front", [np.asarray, torch.as_tensor])
@@ -305,3 +305,127 @@ def test_a_device_waits_seldom_and_sends_no_vector(name):
     assert found.operators <= 60
     assert found.waits <= 3
     assert found.largest < 200
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1.0, 1e7])
+def test_sqp_tightens_tol_in_the_variables_units(scale):
+    r = mc.minimize(
+        lambda x: ((x / scale - 1) ** 2 + (x / scale - 1) ** 4).sum(),
+        torch.tensor([0, 0.3 * scale], dtype=F64),
+        E,
+        tol=1e-6,
+        constraints={"type": "ineq", "fun": lambda x: 10 - x[0] / scale},
+    )
+    assert r.success
+    assert r.fun < 1e-10
+
+
+@pytest.mark.parametrize("rules", [(), {"type": "ineq", "fun": lambda x: 10 - x.sum()}])
+@pytest.mark.parametrize("first", [1.0, -2.0])
+@pytest.mark.parametrize("origin", [0.0, 1.0])
+def test_a_cubic_saddle_that_vanishes_along_every_axis(origin, first, rules):
+    def fun(x):
+        return (x[0] - 1).cosh() - 1 + (x[1:] - origin).prod() + (x[1:] - origin).pow(4).sum()
+
+    r = mc.minimize(fun, torch.tensor([first, *[origin] * 3], dtype=F64), E, constraints=rules)
+    assert r.success
+    assert r.fun == pytest.approx(-1 / 256)
+
+
+def test_an_inactive_constraint_does_not_hide_a_plateau():
+    r = mc.minimize(
+        lambda x: (x[0] - 1) ** 2 + (x[1].clamp(max=5) - 3) ** 2,
+        torch.tensor([0, 9], dtype=F64),
+        E,
+        constraints={"type": "ineq", "fun": lambda x: 1000 - x.sum()},
+    )
+    np.testing.assert_allclose(r.x, [1, 3])
+
+
+def test_a_neighbours_unused_variables_do_not_hide_a_plateau():
+    x0, used = torch.zeros(2, 100, dtype=F64), torch.ones(2, 99, dtype=F64)
+    x0[0, -1], used[1, :20] = 9, 0
+
+    def fun(x):
+        return (used * (x[:, :-1] - 1) ** 2).sum(-1) + (x[:, -1].clamp(max=5) - 3) ** 2
+
+    assert mc.minimize(fun, x0, E, batch=True).fun.max() < 1e-12
+
+
+def test_a_minimum_at_the_origin_is_no_plateau():
+    assert mc.minimize(lambda x: (1 - np.cos(x)).sum(), [0.1, 0.05], E, jac=np.sin).success
+
+
+def test_an_entropy_may_start_on_a_face_and_have_any_neighbours():
+    c = torch.tensor([0, 1, 2, 3], dtype=F64) * torch.tensor([[1], [1], [torch.nan]])
+    x0 = torch.tensor([[0.25] * 4, [0.5, 0.5, 0, 0], [0.25] * 4], dtype=F64)
+    r = mc.minimize(lambda x: (x.xlogy(x) + c * x).sum(-1), x0, mc.Simplex(), batch=True)
+    assert r.success.tolist() == [True, True, False]
+    np.testing.assert_allclose(r.x[:2], torch.softmax(-c[:2], -1), rtol=1e-6)
+    r = mc.minimize(lambda x: (c * x).sum(-1), x0, mc.Simplex(), batch=True)
+    assert r.x[:2].tolist() == [[1, 0, 0, 0]] * 2
+
+
+def test_a_restart_may_leave_the_costs_domain():
+    def fun(x):
+        torch.linalg.cholesky(1 + 1e3 * x[1:, None])
+        return (x[0] - 1) ** 2
+
+    assert mc.minimize(fun, torch.zeros(2, dtype=F64), E).success
+
+
+def beale(x):
+    return [c - x[0] * (1 - x[1] ** k) for k, c in ((1, 1.5), (2, 2.25), (3, 2.625))]
+
+
+@pytest.mark.parametrize("front", [np.array, lambda x: torch.tensor(x, dtype=F64), torch.tensor])
+def test_beales_function_and_its_endless_valley(front):
+    def fun(x):
+        return sum(residual**2 for residual in beale(x))
+
+    r = mc.minimize(fun, front([1.0, 1]))
+    assert r.success
+    np.testing.assert_allclose(r.x, [3, 0.5], rtol=1e-3)
+    r = mc.minimize(fun, front([-2.0, 2]))
+    assert r.x[0] < -100
+    assert not r.success
+
+
+@pytest.mark.parametrize("front", [np.array, lambda x: torch.tensor(x, dtype=F64)])
+def test_powells_singular_function(front):
+    def fun(x):
+        a, b, c, d = x
+        return (a + 10 * b) ** 2 + 5 * (c - d) ** 2 + (b - 2 * c) ** 4 + 10 * (a - d) ** 4
+
+    r = mc.minimize(fun, front([3.0, -1, 0, 1]))
+    assert r.success
+    assert abs(r.x).max() < 1e-6
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_covariance_beyond_single_precision_is_not_claimed(seed):
+    samples = np.random.default_rng(seed).normal(size=(3, 20)) * [[1e-6], [1], [1e6]]
+    c = torch.tensor(np.cov(samples), dtype=torch.float32)
+
+    def fun(x):
+        return x.logdet() + torch.linalg.solve_ex(x, c).result.trace()
+
+    r = mc.minimize(fun, torch.eye(3), mc.PositiveDefinite())
+    assert r.success == (r.fun < fun(c) + 1e-3) or r.status.name == "STALLED"
+
+
+def test_many_equalities_on_variables_of_mixed_units():
+    rng, units = np.random.default_rng(0), np.logspace(-1, 1, 202)
+    a, b = rng.normal(size=(20, 202)), rng.normal(size=20)
+    r = mc.minimize(
+        lambda x: (x / units) @ (x / units),
+        np.zeros(202),
+        jac=lambda x: 2 * x / units**2,
+        constraints={
+            "type": "eq",
+            "fun": lambda x: a @ (x / units) - b,
+            "jac": lambda _: a / units,
+        },
+    )
+    assert r.success
+    np.testing.assert_allclose(r.x / units, np.linalg.pinv(a) @ b, atol=1e-7)

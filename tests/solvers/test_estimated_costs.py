@@ -68,3 +68,22 @@ def test_a_wall_that_only_the_cost_knows_of():
     r = mc.minimize(fun, np.zeros(80), Euclidean(), jac=lambda x: 2 * A.T @ (A @ x - b))
     assert not r.success
     assert r.fun == fun(r.x) < fun(np.zeros(80))
+
+
+@pytest.mark.parametrize("maxfev", [30, 50, 70])
+@pytest.mark.parametrize("beyond", [np.inf, 1.0])
+def test_a_run_that_is_cut_short_reports_a_real_cost(maxfev, beyond):
+    curvatures = np.logspace(0, 2, 100)
+
+    def fun(x):
+        return curvatures @ (x - 1) ** 2 / 2 + (beyond if x[0] > 0.8 else 0)
+
+    settings = {"jac": lambda x: curvatures * (x - 1), "options": {"maxfev": maxfev}}
+    r = mc.minimize(fun, np.zeros(100), Euclidean(), **settings)
+    assert r.fun == pytest.approx(fun(r.x), rel=1e-12)
+
+
+def test_a_long_step_down_a_slight_slope_is_evaluated():
+    fun, jac = lambda x: 1 - np.exp(-x @ x), lambda x: 2 * x * np.exp(-x @ x)
+    r, costs = watched(fun, jac, np.array([7.0]), Euclidean())
+    np.testing.assert_allclose(r.history.cost[1:], costs, atol=1e-14)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...problems.constraints import MISMATCH, NOISE_MARGIN, random_neighbour
 from ...problems.objective import PerProblem
 from ...problems.point import on_host
-from ..second_order.chart import Chart, Entries
+from ..second_order.chart import Chart, Entries, vanishing_share
 from . import subproblem
 from .model import Array, Model, Sample
 from .subproblem import Face
@@ -45,8 +45,9 @@ class FeasibleChart(Chart):
             x = on_host(model.x)
             lengths = x, x - problem.start, problem.high - x, x - problem.low
             x, heading, up, down = (v[problem.flat] / model.scales[index] for v in lengths)
+            zero = vanishing_share(self.eps) * (abs(heading) + 1)
             self.entries = Entries(
-                index, abs(x), heading, abs(heading) + 1, (up, down), 1 / model.scales[index]
+                index, abs(x), heading, zero, (up, down), 1 / model.scales[index]
             )
 
     def _fitted_multipliers(self) -> Array:
@@ -80,7 +81,7 @@ class FeasibleChart(Chart):
         return 0 * v if found is None else self.face(found.step)
 
     def is_free(self, axis: Array) -> PerProblem:
-        rows = self.model.jacobian[~self.model.problem.is_bound] @ axis
+        rows = self.model.jacobian[self.active & ~self.model.problem.is_bound] @ axis
         return super().is_free(axis) & ~rows.any()
 
     def nudge(self, shares: Array) -> Array:

@@ -25,6 +25,7 @@ class Lagrangian(Differentiable):
     is_users = False
 
     def __init__(self, objective: Objective, rows: ConstraintSet, x: Tensor) -> None:
+        self.is_smooth = not rows.is_inequality.any()
         self.objective, self.rows, self.variables = objective, rows, objective.variables
         self.multipliers = x.new_zeros(*self.variables.batch_shape, rows.count)
         self.weights = torch.ones_like(self.multipliers)

@@ -5,12 +5,14 @@ Wright, chapter 18. A quasi-Newton step that is negligible only prompts the cert
 measures the Hessian and asks the same of a Newton step.
 """
 
+from contextlib import suppress
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...problems.constraints import NOISE_MARGIN
-from ...problems.objective import Halted
+from ...problems.objective import DOMAIN_ERRORS, Halted
 from ..first_order.line_search import C1
 from ..result import Outcome
 from ..run import Run
@@ -21,6 +23,7 @@ from ..second_order.certificate import (
     certify,
     needs_restarts,
     restarts,
+    tightened,
 )
 from ..second_order.examination import Effort
 from ..second_order.ladder import FALL
@@ -291,8 +294,10 @@ class SQP:
         ):
             return None
         for step in restarts(chart):
-            scout = SQP(self.problem, self.here.retract(step), self.run, is_scout=True)
-            if scout.is_finite:
+            with suppress(*DOMAIN_ERRORS):
+                scout = SQP(self.problem, self.here.retract(step), self.run, is_scout=True)
+                if not scout.is_finite:
+                    continue
                 scout._iterate(RESTART_STEPS)
                 there = scout.here
                 excused = (abs(scout.multipliers) + abs(self.multipliers)) @ there.allowances
@@ -329,9 +334,8 @@ class SQP:
         return is_complementary and self.here.grad_norm(found.multipliers) <= self._tightened_tol()
 
     def _tightened_tol(self) -> float:
-        """Return `tol`, tightened for a cost so flat that every point has a small gradient."""
         variation = max(self.bfgs.matrix.max(initial=0), np.linalg.norm(self.here.gradient))
-        return self.run.tol * min(variation, 1.0)
+        return tightened(self.run.tol, variation, self.here.scales.max(initial=0))
 
     def _is_near(self) -> bool:
         """Return whether a failed search is more likely the Hessian's fault than the rows'."""

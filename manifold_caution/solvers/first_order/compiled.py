@@ -76,10 +76,10 @@ def _measure(s: State, stored: Array, held: Array, gram: Array, x: Array, egrad:
 def _take_cost(s: State, gram: Array, given: float, rise: float) -> None:
     """Note the trial's cost, which is `given` if it was asked for, and learn if it need be."""
     cost, rounding = given, line_search.rounding_of_cost(s)
-    if not s.needs_cost and -s.slope * s.t > rounding / 64:
-        cost, s.drift = s.cost + rise, s.drift + rounding
-    elif not s.needs_cost:
+    if s.is_tiny and not s.needs_cost:
         cost = s.cost + (s.linear_change + gram[G_TRIAL, S]) / 2
+    elif not s.needs_cost:
+        cost, s.drift = s.cost + rise, s.drift + rounding
     elif abs(s.cost + rise - given) <= rounding + s.drift and s.trial_length > s.exact_length:
         s.exact_length = s.trial_length
     s.trial_cost = cost if abs(cost) < np.inf and s.trial_norm < np.inf else np.nan
@@ -160,9 +160,11 @@ def advance(
                 geometry.project(held[D], held[X], blocks)
                 _describe(s, held[D], stored[G])
             elif s.request == TRIAL:
-                rounding = line_search.rounding_of_cost(s)
-                is_known = s.t * s.length <= s.exact_length or -s.slope * s.t <= rounding / 64
-                s.needs_cost = s.monotone or not is_known
+                rounding, length = line_search.rounding_of_cost(s), s.t * s.length
+                s.is_tiny = (
+                    -s.slope * s.t <= rounding / 64 and (length / s.point_size) ** 3 <= s.eps
+                )
+                s.needs_cost = s.monotone or not (s.is_tiny or length <= s.exact_length)
                 pending |= COST * s.needs_cost | CONFIRM * (s.drift > MOST_DRIFT * rounding)
                 geometry.retract(x, held[X], held[D], s.t, blocks)
                 break

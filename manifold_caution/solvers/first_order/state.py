@@ -69,6 +69,7 @@ class State:
     slot: int  # the row in which to keep the step's pair, or 0
     t: float
     needs_cost: bool  # or else the trapezoid rule gives the trial's cost, to within rounding
+    is_tiny: bool  # whether the trial's cost cannot differ from this one beyond rounding
     averaging: bool  # whether Atlas's step is LookAhead's
 
     # What is reported about a direction, and a trial point.

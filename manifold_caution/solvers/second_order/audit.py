@@ -70,14 +70,15 @@ def audit(
     plateau = np.zeros(had_effect.shape, bool)
     if entries is None or not some(wanted := wanted & (fall == 0)):
         return fall, better, plateau
-    rooms = [np.minimum(host(room), LONGEST_LADDER) for room in entries.room]
+    longest = np.maximum(LONGEST_LADDER, host(entries.travelled))
+    rooms = [np.minimum(host(room), longest) for room in entries.room]
     lengths = np.maximum(host(entries.size), host(entries.travelled))
     # The unit of an entry without effect is a guess, so its ladder starts from its own rounding.
     lengths = np.where(lengths > 0, lengths, 1)
     is_level, finest = plateau.copy(), 64 * chart.eps * lengths
-    for k, curvature in _doubted_entries(hessian, found, wanted):
+    for k, curvature, doubted in _doubted_entries(hessian, found, wanted):
         axis = _axis(better, entries.index[k])
-        is_free = wanted & chart.is_free(axis)
+        is_free = doubted & chart.is_free(axis)
         # A slope that presses a bound may be so slight that the cost falls just inside it.
         is_boxed = (rooms[0][..., k] == 0) | (rooms[1][..., k] == 0)
         is_boxed = is_boxed & (
@@ -88,7 +89,7 @@ def audit(
             axis,
             curvature,
             (rooms[0][..., k][()], rooms[1][..., k][()]),
-            wanted & (is_free | is_boxed),
+            doubted & (is_free | is_boxed),
             finest[..., k],
         )
         is_level[..., k] = is_free & ~up.rose & ~down.rose
@@ -127,6 +128,22 @@ def has_run_off(chart: Chart, level: PerProblem, wanted: PerProblem) -> np.ndarr
     return np.asarray(wanted)[..., None] & (lengths > lengths.max(-1, keepdims=True) / 10)
 
 
+def is_lost_in_valley(hessian: Hessian, found: Findings, wanted: PerProblem) -> np.ndarray:
+    """Return the entries that have grown along a level floor until x has lost its digits.
+
+    A valley that falls for ever and curves, as Beale's does, ends so. It looks like a symmetry.
+    """
+    chart, entries = hessian.chart, hessian.chart.entries
+    wanted = wanted & ~found.is_convex & (hessian.noise.resolution > chart.eps**0.75)
+    if entries is None or found.spectrum is None or not some(wanted):
+        return np.zeros(0 if entries is None else len(entries.index), bool)
+    is_along = abs(found.spectrum.axes[..., 0, entries.index]) > 1 / 10
+    # Along such a valley, an entry's unit keeps up with its size.
+    size = entries.size
+    has_grown = (abs(entries.travelled - size) < size / 100) & (size > 1 / 16) & (size < 16)
+    return np.asarray(wanted)[..., None] & (host(is_along & has_grown) > 0)
+
+
 def _axis(v: Vector, index: int) -> Vector:
     axis = namespace(v).zeros_like(v)
     axis[..., index] = 1
@@ -135,8 +152,8 @@ def _axis(v: Vector, index: int) -> Vector:
 
 def _doubted_entries(
     hessian: Hessian, found: Findings, wanted: PerProblem
-) -> list[tuple[int, PerProblem]]:
-    """Return the flat entries to walk along, with their curvatures.
+) -> list[tuple[int, PerProblem, PerProblem]]:
+    """Return the flat entries to walk along, each with its curvature and who doubts it.
 
     That is all of a few. Of many it is none if the model is convex, and else a fixed number of
     those whose slopes change least.
@@ -147,19 +164,16 @@ def _doubted_entries(
         diagonal = host(
             (spectrum.curvatures[..., None, :] @ spectrum.axes**2)[..., 0, entries.index]
         )
-        return [(k, diagonal[..., k][()]) for k in range(len(entries.index))]
+        return [(k, diagonal[..., k][()], wanted) for k in range(len(entries.index))]
     if len(entries.index) <= MOST_DENSE:
-        return [(k, hessian.norm) for k in range(len(entries.index))]
-    if (found.is_convex & found.is_stationary | ~wanted).all():
+        return [(k, hessian.norm, wanted) for k in range(len(entries.index))]
+    if not some(wanted := wanted & ~(found.is_convex & found.is_stationary)):
         return []
     changes = abs(hessian.times(unit(chart.face(random(12, chart.gradient))), wanted))
     changes = host((changes + abs(chart.whole_gradient))[..., entries.index])
-    least = (
-        np.where(np.asarray(wanted)[..., None], changes, np.inf)
-        .reshape(-1, changes.shape[-1])
-        .min(0)
-    )
-    return [(int(k), hessian.norm) for k in np.argsort(least)[:FEW]]
+    is_least = (changes.argsort().argsort() < FEW) & np.asarray(wanted)[..., None]
+    chosen = np.flatnonzero(is_least.reshape(-1, changes.shape[-1]).any(0))
+    return [(k, hessian.norm, is_least[..., k][()]) for k in chosen.tolist()]
 
 
 def _curves_both_ways(hessian: Hessian, axis: Vector, wanted: PerProblem) -> PerProblem:

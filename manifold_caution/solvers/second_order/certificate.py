@@ -15,15 +15,16 @@ from ..arrays import (
     Vector,
     choose,
     dot,
+    host,
     norm,
     random,
     some,
     where,
 )
 from ..status import Status
-from .audit import audit, has_run_off
+from .audit import audit, has_run_off, is_lost_in_valley
 from .chart import Chart
-from .examination import NEWTON_RADIUS, Effort, Findings, examine, has_weak_bounds
+from .examination import NEWTON_RADIUS, NOISE_MARGIN, Effort, Findings, examine, has_weak_bounds
 from .ladder import RISE, has_kink
 from .products import Hessian
 
@@ -71,7 +72,10 @@ def certify(
     found = examine(hessian, effort, wanted, meets_tol, is_final)
     is_stationary = (found.is_stationary & ~hessian.failed) | meets_tol
     # The model itself expects the cost to fall by this much, within the tolerance.
-    level = noise.cost + abs(dot(chart.gradient, found.step)) * is_stationary
+    expected = abs(dot(chart.gradient, found.step)) * is_stationary
+    if some(expected > 0):
+        expected = expected * (meets_tol | chart.is_negligible(found.step, is_final=True))
+    level = noise.cost + expected
     if some(meets_tol):  # and by this much, within the user's
         size = chart.gradient_norm
         level = level + meets_tol * size * np.fmin(size / (TOL_CONDITION * hessian.norm), 1)
@@ -82,8 +86,9 @@ def certify(
     is_kinked = has_kink(
         chart, noise, hessian.norm, audited & (is_suspect | ~is_refuted), is_suspect
     )
-    is_stationary = is_stationary & ~_is_hidden(hessian, found.is_convex)
+    is_stationary = is_stationary & ~_is_hidden(hessian, found)
     plateau = plateau | has_run_off(chart, level, audited & ~is_refuted)
+    plateau = plateau | is_lost_in_valley(hessian, found, audited & ~is_refuted)
     is_flat = plateau.any(-1) & ~meets_tol
     status = np.select(
         [is_kinked, is_refuted | ~audited, is_flat, is_stationary],
@@ -94,11 +99,21 @@ def certify(
     return Verdict(status, step, is_refuted, found, plateau, level)
 
 
+def tightened(tol: float, variation: PerProblem, unit: PerProblem) -> PerProblem:
+    """Tighten `tol` for a cost that varies so little over a unit that every gradient is small."""
+    return tol * np.fmin(variation / unit, 1)
+
+
 def needs_restarts(chart: Chart, found: Findings, is_short_run: PerProblem) -> PerProblem:
     """Whether a point is so degenerate that a way down may show in no one direction."""
     if found.spectrum is None:
         return found.is_concave
-    return found.is_concave | (~found.is_convex & (is_short_run | has_weak_bounds(chart)))
+    is_doubted = found.is_concave | (~found.is_convex & (is_short_run | has_weak_bounds(chart)))
+    if (entries := chart.entries) is None:
+        return is_doubted
+    # An entry that is free, and yet has never moved, may have been held by a symmetry.
+    is_free = chart.face(random(15, chart.gradient))[..., entries.index] != 0
+    return is_doubted | (host((is_free & (entries.heading == 0)).sum(-1)) > 0)
 
 
 def restarts(chart: Chart) -> list[Vector]:
@@ -112,7 +127,7 @@ def restarts(chart: Chart) -> list[Vector]:
     return [RESTART_DISTANCE * step for step in steps]
 
 
-def _is_hidden(hessian: Hessian, is_convex: PerProblem) -> PerProblem:
+def _is_hidden(hessian: Hessian, found: Findings) -> PerProblem:
     """Whether the noise is so large that it may hide the minimum."""
     chart, noise = hessian.chart, hessian.noise
     size, is_unplaced = np.float64(chart.curved is not None), np.False_
@@ -128,7 +143,11 @@ def _is_hidden(hessian: Hessian, is_convex: PerProblem) -> PerProblem:
         if chart.gradient_errors is None
         else np.maximum(noise.size, norm(chart.gradient_errors))
     )
-    explained = hessian.norm * size + norm(chart.whole_gradient)
+    curvature, is_convex = hessian.norm, found.is_convex
+    if (spectrum := found.spectrum) is not None:  # products that are all error are no evidence
+        greatest = abs(host(spectrum.curvatures)).max(-1)
+        curvature = curvature * (greatest > NOISE_MARGIN * host(spectrum.errors).max(-1))
+    explained = curvature * size + norm(chart.whole_gradient)
     # A direction of unknown curvature is the less certain.
     allowed = UNCERTAINTY * explained / where(is_convex, 1, 4)
     allowed = allowed + 2 * is_convex * hessian.norm * noise.resolution  # x can be no nearer

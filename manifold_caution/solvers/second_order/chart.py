@@ -14,8 +14,6 @@ AIM, ROUNDING_UNITS = 1e-8, 32
 within which a cost cannot tell points apart. In single precision it is the second times ε."""
 ACCEPTED = 16
 """Where no step can gain any more, this many times √ε will do, or 2e-4 if that is less."""
-VANISHED = 1e-15
-"""An entry counts as zero once it is this share of the distance that it has come."""
 
 
 def underflow(eps: float) -> float:
@@ -25,6 +23,11 @@ def underflow(eps: float) -> float:
 
 def negligible_share(eps: float) -> float:
     return max(AIM, ROUNDING_UNITS * eps)
+
+
+def vanishing_share(eps: float) -> float:
+    """Return the share of the distance that an entry has come, under which it counts as zero."""
+    return max(1e-15, eps**1.25)
 
 
 def accepted_share(eps: float) -> float:
@@ -39,8 +42,8 @@ class Entries:
     size: Vector
     heading: Vector
     """Each one less its start. Unlike its size, this does not depend on the origin."""
-    farthest: Vector
-    """The greatest distance that each has been from its start."""
+    zero: Vector
+    """The size under which each counts as zero."""
     room: tuple[Vector, Vector]
     """How far each may rise, and fall, before it meets a bound."""
     one: Vector
@@ -52,7 +55,7 @@ class Entries:
 
     def tolerances(self, eps: float) -> Vector:
         """Return the longest move of each that is negligible."""
-        xp, zero = namespace(self.size), max(VANISHED, eps**1.25) * self.farthest
+        xp, zero = namespace(self.size), self.zero
         aim = negligible_share(eps) * xp.minimum(self.size, self.travelled)
         return xp.where(self.size <= zero, 2 * zero, xp.maximum(aim, 2 * eps * self.size))
 

@@ -1,8 +1,9 @@
 """Ways on from points at which neither gradients nor curvature show one."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
-from ...problems.objective import PerProblem
+from ...problems.objective import DOMAIN_ERRORS, PerProblem
 from ..arrays import choose, dots, norm, random, some, unit
 from ..landscape import Site
 from .certificate import RESTART_STEPS, restarts
@@ -51,12 +52,13 @@ def restart(
         if not some(pending := chosen & ~(best.cost < target)):
             break
         step = step if chart.is_bounded else chart.face(step)
-        site = best.landscape.site(chart.reach(choose(pending, step)))
-        regions = method(site)
-        for _ in range(RESTART_STEPS):
-            if not some(pending := pending & site.is_finite & ~(site.cost < target)):
-                break
-            move = regions.iterate(site, pending, 0.0)
-            site, pending = move.site, pending & move.has_moved & ~move.is_done
-        best = best.replaced(chosen & site.is_finite & (site.cost < target), site)
+        with suppress(*DOMAIN_ERRORS):
+            site = best.landscape.site(chart.reach(choose(pending, step)))
+            regions = method(site)
+            for _ in range(RESTART_STEPS):
+                if not some(pending := pending & site.is_finite & ~(site.cost < target)):
+                    break
+                move = regions.iterate(site, pending, 0.0)
+                site, pending = move.site, pending & move.has_moved & ~move.is_done
+            best = best.replaced(chosen & site.is_finite & (site.cost < target), site)
     return best, chosen & (best.cost < target)

@@ -10,10 +10,12 @@ from ..arrays import (
     choose,
     dot,
     host,
+    like,
     namespace,
     norm,
     random,
     some,
+    unit,
     where,
 )
 from ..first_order.iteration import RESOLVED
@@ -190,6 +192,11 @@ def _examine_densely(
         (spectrum.axes[..., i, :], curvatures[..., i][()], wanted & (is_doubted[..., i] | (i == 0)))
         for i in range(min(curvatures.shape[-1], WEAKEST_AXES) * (effort.search_steps > 0))
     ]
+    if some(is_degenerate := wanted & (is_doubted.sum(-1) > 1)):
+        # A cubic term may vanish along every axis, as x·y·z does.
+        weights = like(is_doubted * random(17, curvatures), spectrum.axes)
+        mixed = unit((weights[..., None, :] @ spectrum.axes)[..., 0, :])
+        doubts.append((mixed, curvatures[..., 0][()], is_degenerate))
     is_convex, is_concave = (
         (curvatures > margins).all(-1),
         (is_doubted & (curvatures < -margins - truncation)).any(-1),

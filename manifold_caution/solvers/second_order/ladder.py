@@ -98,8 +98,8 @@ def has_kink(
     while some(wanted := wanted & (t < 1 / RATIO) & ~is_kinked):
         second = rise_along(chart, t, d, wanted) + rise_along(chart, -t, d, wanted)
         # The part of the last rung's difference that is in proportion to t.
-        part = (RATIO**2 * last - second) / (RATIO**2 - RATIO)
-        part = where((part > FALL * noise.cost) & (part > last / 4), part, 0.0)
+        part = (RATIO**2 * last - second) / (RATIO**2 - RATIO) * np.sign(last)
+        part = where((part > FALL * noise.cost) & (part > abs(last) / 4), part, 0.0)
         is_kinked = is_kinked | (wanted & (RATIO / 2 * linear < part) & (part < 2 * RATIO * linear))
         is_smooth = (last > RISE * noise.cost) & (part == 0)
         wanted = wanted & np.isfinite(second) & (is_nearby | ~is_smooth)

@@ -36,12 +36,13 @@ class Spectrum(NamedTuple):
         )
         # A symmetry has a curvature of the order of ‖g‖, and a slope that is only error.
         size = xp.linalg.vector_norm(slopes, axis=-1, keepdims=True)
-        is_postponed = (abs(slopes) < FLAT_SHARE * size) & (abs(curvatures) < size) & (slopes != 0)
-        slopes = xp.where(is_postponed, 0.0, slopes)
-        convex, limit = (
-            xp.maximum(curvatures, self.errors),
-            like(np.asarray(radius)[..., None], size),
+        convex = xp.maximum(curvatures, self.errors)
+        limit, negligible = (
+            like(np.asarray(v)[..., None], size) for v in (radius, chart.least_tolerance)
         )
+        is_postponed = (abs(slopes) < FLAT_SHARE * size) & (abs(curvatures) < size)
+        is_postponed = is_postponed & (abs(slopes) > convex * negligible / 4)
+        slopes = xp.where(is_postponed, 0.0, slopes)
         shift = xp.amax(abs(slopes) / limit - convex, -1)[..., None].clip(min=0)
         for _ in range(SECULAR_STEPS + 1):
             divisors = xp.where(slopes == 0, 1.0, convex + shift)

@@ -12,7 +12,7 @@ from ...problems.point import Point
 from ..arrays import Vector, choose, host, like, namespace, norm, random, scaled, some, unit, where
 from ..first_order.vectors import CLIPPED
 from ..landscape import Site
-from .chart import Chart, Entries
+from .chart import Chart, Entries, accepted_share, vanishing_share
 from .examination import MOST_DENSE
 from .noise import Noise, measure_noise
 from .products import Hessian
@@ -44,10 +44,8 @@ class SiteChart(Chart):
         if not len(index := self._survey.flat):
             return None
         size, heading, *room = (v / self.units[..., index] for v in self._survey.lengths(self.site))
-        farthest = self._survey.farthest / self.units[..., index]
-        return Entries(
-            index, size, heading, farthest, (room[0], room[1]), 1 / self.units[..., index]
-        )
+        zero = self._survey.zero() / self.units[..., index]
+        return Entries(index, size, heading, zero, (room[0], room[1]), 1 / self.units[..., index])
 
     def _held(self, v: Vector) -> Vector:
         return choose(self._holding, self.site.point.face(v), v) if some(self._holding) else v
@@ -126,6 +124,7 @@ class Survey:
         units: The length of each coordinate's unit. All those of a curved variable have its size.
         had_effect: Whether the cost has had a slope along each flat entry.
         curvature: The greatest that has been seen lately, in these units.
+        is_singular: Whether a long run has left the Hessian singular to the working precision.
     """
 
     def __init__(self, site: Site, start: Vector, preconditioner: Preconditioner | None) -> None:
@@ -139,7 +138,9 @@ class Survey:
         )
         self.had_effect = np.zeros((*variables.batch_shape, len(self.flat)), bool)
         self._flat_units, self._is_measured = np.ones(self.had_effect.shape), False
+        self._first_units = self._flat_units
         self.curvature = np.zeros(variables.batch_shape)[()]
+        self.is_singular = self.curvature > 0
         if len(self.flat):
             self.farthest = abs(site.x - start)[..., self.flat]
             self._limits = [site.landscape.vector(b)[..., self.flat] for b in box_limits(variables)]
@@ -151,6 +152,17 @@ class Survey:
         heading = x - self.start[..., self.flat]
         self.farthest = namespace(x).maximum(self.farthest, abs(heading))
         return abs(x), heading, high - x, x - low
+
+    def zero(self) -> Vector:
+        """Return the size under which each flat entry counts as zero."""
+        eps, farthest = self._landscape.cost.eps, self.farthest
+        if not some(self.is_singular):
+            return vanishing_share(eps) * farthest
+        # More digits of a degenerate minimum at zero would take for ever.
+        reach = namespace(farthest).maximum(farthest, like(self._first_units, farthest))
+        return choose(
+            self.is_singular, accepted_share(eps) * reach, vanishing_share(eps) * farthest
+        )
 
     def _set_units(self, site: Site, flat_units: np.ndarray) -> None:
         self._flat_units = flat_units
@@ -251,6 +263,7 @@ class Survey:
         units = measure_units(along, lengths[0], lengths[1], np.asarray(least)[..., None], known)
         units = units if self.has_few_entries else units * old
         self._set_units(site, np.where(np.asarray(wanted)[..., None], units, old))
+        self._first_units = self._first_units if self._is_measured else self._flat_units
         self._is_measured = True
 
     def _balance(self, first: SiteChart, noise: Noise, wanted: PerProblem) -> None:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...problems.objective import PerProblem
-from ..arrays import Vector, choose, dots, norm, scaled, some, where
+from ..arrays import Vector, choose, dots, host, norm, scaled, some, where
 from ..landscape import Site
 from .conjugate_gradients import Step, truncated_cg
 from .examination import NOISE_MARGIN, PRODUCT_ERROR
@@ -34,6 +34,8 @@ WATCHDOG_STEPS = 8
 BISECTIONS = 24
 SURVEY_EVERY = 6
 """The units are measured again after this many iterations."""
+LONG_RUN = 60
+"""In this many iterations, Newton's method brings even x⁴ ten digits nearer to zero."""
 DENSE_AT_ONCE, MOST_DENSE, MOST_DENSE_ENTRIES = 32, 400, 2**23
 """The Hessian is dense up to the first number of coordinates. Up to the second, it is made so once
 conjugate gradients have taken as many products. A batch's must fit in the third."""
@@ -197,6 +199,9 @@ class TrustRegions:
         )
         if self.is_dense:
             spectrum = decompose(hessian, wanted)
+            if spectrum and self._age > LONG_RUN:
+                least = host(spectrum.curvatures)[..., 0]
+                self.survey.is_singular |= wanted & (least < 100 * chart.eps * hessian.norm)
             step = (
                 spectrum.step(chart, radius, SIGNIFICANT)
                 if spectrum

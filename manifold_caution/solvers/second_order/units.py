@@ -89,17 +89,21 @@ def measure_units(
     units = np.where(units < np.inf, units, 1 / _typical(1 / reaches.mT))
     units = np.minimum(np.where(units < np.inf, units, rough), width)
     pending = (slopes + curvatures > 0).any(-1)
-    for _ in range(CUTS):
+    for cuts in range(CUTS):
         if not some(pending := pending & (units > CUT * step)):
             break
-        holds = np.True_
+        excess = 0 * units
         for move in (np.minimum(units, lines.up), -np.minimum(units, lines.down)):
             t = (move * pending)[..., None]
             misfit = lines.rises(t[..., 0]) - t * (signed_slopes + t * signed_curvatures / 2)
-            allowed = abs(t) * (slopes + abs(t) * curvatures) + CLEAR * lines.noise
-            holds = holds & (abs(misfit) <= allowed / 2).all(-1)
-        pending = pending & ~holds
-        units = np.where(pending, units / CUT, units)
+            allowed = (
+                abs(t) * (slopes + abs(t) * curvatures) + CLEAR * lines.noise + eps**0.5 * scales
+            )
+            excess = np.maximum(excess, np.where(misfit == 0, 0, 2 * abs(misfit) / allowed).max(-1))
+        pending = pending & ~(excess <= 1)
+        # A unit that is still too long by then may be so by any number of orders, as that of x⁴.
+        cut = np.fmax(np.minimum(excess**0.25, np.sqrt(units / step)) * (cuts >= CUTS / 2), CUT)
+        units = np.where(pending, units / cut, units)
     return power_of_two(np.maximum(units, 1024 * eps * size))
 
 
@@ -132,6 +136,13 @@ def _derivatives(lines: Lines, t: Array, shortest: Array) -> tuple[Array, Array,
         error = np.maximum(noise, eps * abs(ends).max(0))
         is_finite, ratio = np.isfinite(bend).all(-1), np.nan_to_num(abs(bend) / error).max(-1)
         is_kept = (pending & is_finite)[..., None]
+        # What a longer step showed and this one belies was rounding, or the end of a plateau.
+        span = t[..., None]
+        is_belied = is_kept & (
+            abs(ends).max(0) < abs(slopes * span + curvatures * span**2) / SLACK - error
+        )
+        is_belied &= noise > 0  # a cost that has rounded to zero hides its noise
+        slopes, curvatures = slopes * ~is_belied, curvatures * ~is_belied
         slopes = np.where(is_kept & (abs(rise) > 10 * error), rise / t[..., None], slopes)
         is_kept = is_kept & (abs(bend) > 10 * error)
         agrees = (abs(bend - curvatures * t[..., None] ** 2) <= abs(bend) / 10 + 10 * error).all(-1)

@@ -353,7 +353,7 @@ class ConstraintSet:
         The points are off the manifold by as much as rounding puts any point. So a row that the
         manifold holds constant, as xᵀx on the sphere, still shows the size of its terms.
         """
-        values = torch.as_tensor(values).to(x)
+        values = torch.as_tensor(values, dtype=x.dtype, device=x.device)
         noise = self.eps * values.abs()
         inward = -PERTURBATION_UNITS * self.eps * x.sign() * rounding_scales(self.variables, x)
         subsets = [seeded_normal(x, seed=20 + i) > 0 for i in range(NOISE_SAMPLES)]

@@ -32,7 +32,7 @@ def flat_units(
 
     def values(k: int, t: PerProblem) -> np.ndarray:
         y = x.clone()
-        y[..., flat[k]] += torch.as_tensor(t).to(y)
+        y[..., flat[k]] += torch.as_tensor(t, dtype=y.dtype, device=y.device)
         return value_or_nan(functions, y.clamp(rows.low, rows.high)) + 0 * centre
 
     centre, eps = functions(x), max(objective.eps, rows.eps)

@@ -86,6 +86,10 @@ def certify(
     is_kinked = has_kink(
         chart, noise, hessian.norm, audited & (is_suspect | ~is_refuted), is_suspect
     )
+    step = choose(is_refuted, better, found.step)
+    # A kinked entry's unit shrinks until others outweigh it. Steps that fail point across it.
+    if some(is_open := audited & is_suspect & ~is_kinked):
+        is_kinked = is_kinked | has_kink(chart, noise, hessian.norm, is_open, is_open, step)
     is_stationary = is_stationary & ~_is_hidden(hessian, found)
     plateau = plateau | has_run_off(chart, level, audited & ~is_refuted)
     plateau = plateau | is_lost_in_valley(hessian, found, audited & ~is_refuted)
@@ -95,7 +99,6 @@ def certify(
         [Status.NOT_SMOOTH, Status.RUNNING, Status.FLAT, Status.CONVERGED],
         Status.STALLED,
     )[()]
-    step = choose(is_refuted, better, found.step)
     return Verdict(status, step, is_refuted, found, plateau, level)
 
 

@@ -74,15 +74,24 @@ def comb(
 
 
 def has_kink(
-    chart: Chart, noise: Noise, curvature: PerProblem, wanted: PerProblem, is_nearby: PerProblem
+    chart: Chart,
+    noise: Noise,
+    curvature: PerProblem,
+    wanted: PerProblem,
+    is_nearby: PerProblem,
+    line: Vector | None = None,
 ) -> PerProblem:
     """Whether the second difference along a line has a part that grows as t, and not as t².
 
-    The line crosses any kink that the point is on. If one `is_nearby`, the growth may begin
-    as t², so the ladder goes on to longer steps.
+    By default the line crosses any kink that the point is on. If one `is_nearby`, the growth may
+    begin as t², so the ladder goes on to longer steps.
     """
     # At a kink the gradient's noise is its jump, which points straight across.
-    d = unit(noise.gradients.sum(-2)) + unit(random(11, chart.gradient)) / 2
+    d = (
+        unit(noise.gradients.sum(-2)) + unit(random(11, chart.gradient)) / 2
+        if line is None
+        else unit(line)
+    )
     if chart.is_bounded and (entries := chart.entries) is not None:
         # A bound that cut the line would be a kink of our own making.
         d[..., entries.index] *= namespace(d).minimum(*entries.room).clip(max=1)

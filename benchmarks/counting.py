@@ -1,11 +1,13 @@
-"""What a step would cost a GPU, counted without one: operators, launches and waits."""
+"""What a step would cost a GPU, counted without one: operators, launches, waits and memory."""
 
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -27,6 +29,8 @@ class Counter(TorchDispatchMode):
     def __init__(self, device: str) -> None:
         super().__init__()
         self.device, self.operators, self.launches, self.waits = device, 0, 0, 0
+        self.factorizations = self.peak = self._held = 0
+        """The SVDs and eigendecompositions, and the most bytes that new tensors held at once."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
@@ -41,11 +45,26 @@ class Counter(TorchDispatchMode):
                 return torch.ones(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
         result = func(*args, **kwargs)
         tensors = [t for t in tree_leaves((args, result)) if isinstance(t, Tensor)]
-        if any(t.device.type == self.device for t in tensors):  # noqa: SIM102
+        if any(t.device.type == self.device for t in tensors):
             if not (func.is_view or name.startswith(FREE)):
                 self.operators += 1
                 self.launches += _launches(name, args)
+                self.factorizations += "svd" in name or "eig" in name
+            self._note_memory(tree_leaves((args, kwargs)), tree_leaves(result))
         return result
+
+    def _note_memory(self, given: list[Any], made: list[Any]) -> None:
+        old = [t.untyped_storage() for t in given if isinstance(t, Tensor) and not t.is_sparse]
+        for storage in (
+            t.untyped_storage() for t in made if isinstance(t, Tensor) and not t.is_sparse
+        ):
+            if not any(storage is known for known in old):
+                self._hold(storage.nbytes())
+                weakref.finalize(storage, self._hold, -storage.nbytes())
+
+    def _hold(self, size: int) -> None:
+        self._held += size
+        self.peak = max(self.peak, self._held)
 
 
 def _launches(name: str, args: Any) -> int:
@@ -61,6 +80,13 @@ def _launches(name: str, args: Any) -> int:
     if name.startswith(FACTORIZATIONS) and "norm" not in name:  # CUDA may loop over a batch
         return args[0].shape[:-2].numel()
     return SORT if name in ("sort", "median") else 1
+
+
+class Accelerator(TorchFunctionMode):
+    """Every tensor denies that it is on a CPU, so that real numbers take an accelerator's path."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return False if func == Tensor.is_cpu.__get__ else func(*args, **(kwargs or {}))
 
 
 def count(run: Callable[[], Any], device: str = "meta") -> Counter:

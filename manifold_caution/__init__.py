@@ -28,6 +28,7 @@ from .optim import (
     Atlas,
     AtlasStats,
     Cautious,
+    Muon,
     RuleOptimizer,
 )
 from .solvers import LeastSquaresResult, Result, Status, hessian, least_squares, minimize
@@ -55,6 +56,7 @@ __all__ = [
     "Grassmann",
     "LeastSquaresResult",
     "Manifold",
+    "Muon",
     "PositiveDefinite",
     "Result",
     "Rotations",

@@ -13,10 +13,12 @@ from .._arguments import choose
 from ..caution import Mask
 from ..kernels import plan
 from ..manifolds.linalg import working_dtype
+from ..manifolds.newton_schulz import is_accelerated
 from ..weights import masters
-from ..weights.layouts import Layout, is_sharded, layout_by_rows, whole_layout
-from ..weights.views import as_matrix
+from ..weights.layouts import Gathered, Layout, is_sharded, layout_by_rows, whole_layout
+from ..weights.views import View, as_matrix
 from ..weights.weight import Group, Weight
+from .dealt import Dealt, dealers
 from .fused import NUMBA, TRITON, Fused, backend
 from .stack import Batch, Packed, Stack
 from .targets import target_of
@@ -26,6 +28,8 @@ FusedChoice = bool | Literal["triton"] | None
 
 CHUNK, HOST_CHUNK = 2**24, 2**18
 """The most entries in a stack. An accelerator wants few launches, and a CPU its cache."""
+MATRIX_CHUNK = 3 * 10**7
+"""The same for a step by matrix products, which has many launches. It then needs under 1 GB."""
 PACKED_SHARE, HOST_PACKED_SHARE = 4, 64
 """A plain weight is packed with those of other shapes if a chunk holds this many like it."""
 
@@ -43,6 +47,10 @@ class Method(NamedTuple):
     tests_invariance: bool = False
     keep_norm: bool = False
     takes_sparse_rows: bool = False
+    takes_matrices: bool = False
+    """Whether its rule needs whole matrices, though any number of them at once."""
+    is_relative: bool = False
+    """Whether the rate is a share of the radius, which no kernel knows."""
 
     def tests(self, weight: Weight) -> bool:
         """Whether this weight takes AdamP's test."""
@@ -142,7 +150,11 @@ def _target(weight: Weight, mask: Mask, method: Method, name: str) -> plan.Targe
     # Under a metric, another optimizer steps from an origin of its own.
     is_elsewhere = method.kernel_rule == plan.STEPPED and weight.under_a_metric
     # Only the CPU's kernel is cheap enough to build for each step's rows.
-    if is_elsewhere or (method.takes_rows_of(weight) and name != NUMBA):
+    if (
+        is_elsewhere
+        or (method.is_relative and not weight.is_flat)
+        or (method.takes_rows_of(weight) and name != NUMBA)
+    ):
         return None
     is_entrywise = mask.is_entrywise(weight.is_flat and not tests)
     return target_of(weight, tests, method.keep_norm) if is_entrywise else None
@@ -167,11 +179,17 @@ def make_stacks(group: Group, masks: dict[Weight, Mask], method: Method) -> list
     for weight, mask in masks.items():
         found[_placement(weight, mask), _likeness(weight, mask, method)].append(weight)
     for (_, likeness), weights in found.items():
-        for part in _chunks(weights, HOST_CHUNK if weights[0].param.is_cpu else CHUNK):
-            kind = Packed if likeness is Packed and len(part) > 1 else Stack
-            stacks.append(
-                kind(group, masks[part[0]], part, _layout(part[0], masks[part[0]], method))
-            )
+        first, mask = weights[0], masks[weights[0]]
+        kind: type[Stack] = Packed if likeness is Packed else Stack
+        by_products = method.takes_matrices or (first.manifold.ndim >= 2 and not first.is_flat)
+        limit = HOST_CHUNK if first.param.is_cpu else MATRIX_CHUNK if by_products else CHUNK
+        if type(_layout(first, mask, method)) is Gathered and (processes := dealers(first.param)):
+            # The parcels that come and go take as much memory as the step.
+            kind, limit = Dealt, max(limit // 2, first.param.numel()) * processes.size()
+            limit -= limit % (first.param.numel() * processes.size())
+        for part in _chunks(weights, limit):
+            layout = _layout(part[0], mask, method)
+            stacks.append((kind if len(part) > 1 else Stack)(group, mask, part, layout))
     return stacks
 
 
@@ -183,12 +201,21 @@ def _likeness(weight: Weight, mask: Mask, method: Method) -> Hashable:
     if is_special or not method.stacks:
         return weight
     limit = HOST_CHUNK // HOST_PACKED_SHARE if param.is_cpu else CHUNK // PACKED_SHARE
-    is_plain = weight.is_flat and not tests and mask.is_entrywise(flat=True)
+    is_plain = (
+        weight.is_flat and not (tests or method.takes_matrices) and mask.is_entrywise(flat=True)
+    )
     if is_plain and param.numel() <= limit and not param.is_complex():
         return Packed
-    if weight.description is None or weight.padding_row is not None:
+    # Lanczos's method would run for as long as the slowest matrix of a stack needs.
+    iterates = weight.manifold.retraction == "rescale" and not is_accelerated(param)
+    if weight.description is None or weight.padding_row is not None or iterates:
         return weight
-    return weight.description, weight.view
+    return weight.description, _view(weight, method)
+
+
+def _view(weight: Weight, method: Method) -> View:
+    is_unviewed = weight.is_flat and weight.constraint is None
+    return as_matrix(weight.param.shape) if method.takes_matrices and is_unviewed else weight.view
 
 
 def _layout(weight: Weight, mask: Mask, method: Method) -> Layout:
@@ -198,7 +225,9 @@ def _layout(weight: Weight, mask: Mask, method: Method) -> Layout:
         return (
             layout_by_rows(weight.param, view, 1) if is_local else whole_layout(weight.param, view)
         )
-    return weight.layout(mask) if method.stacks else whole_layout(weight.param, weight.view)
+    if method.takes_matrices or not method.stacks:
+        return whole_layout(weight.param, _view(weight, method))
+    return weight.layout(mask)
 
 
 def _chunks(weights: list[Weight], limit: int) -> Iterator[list[Weight]]:

@@ -72,6 +72,13 @@ class Stack(Batch):
         self.is_stacked = len(weights) > 1
         self.parts = Parts(int(self.is_stacked))
 
+    def fetch(self, *lists: Tensors) -> None:
+        """Announce the lists that will be seen next, so that any shards of them travel together."""
+
+    def deliver(self, *joined: Tensor) -> Tensors:
+        """Finish any writing to other processes. Return what was `joined`, for all the weights."""
+        return joined
+
     def see(self, tensors: Tensors) -> Tensor:
         """Join tensors that are like the weights. One alone may keep its own memory."""
         layout = self.layout

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .base import options_repr, parse_ndim, parse_radius
 from .closed_set import ConeSpace, ConvexSet
-from .linalg import dot, largest, nonzero, unit, widened
+from .linalg import dot, largest, length, nonzero, ratio, unit, widened
 
 BOUNDARY = 8
 """A point within this many ε of the radius is on the boundary. Normalising errs by up to 4."""
@@ -24,6 +24,9 @@ class BallSpace(ConeSpace):
     def kinks(self) -> Tensor:
         inner = self.manifold.radius * (1 - BOUNDARY * torch.finfo(self.x.dtype).eps)
         return dot(self.x, self.x, self.ndim).sqrt() >= inner
+
+    def resized(self, v: Tensor, share: float) -> Tensor:
+        return v * ratio(share * self.manifold.radius, length(v, self.ndim))
 
     def _outward(self, v: Tensor) -> Tensor:
         return dot(self._normal, v, self.ndim)

@@ -158,6 +158,10 @@ class Manifold(geoopt.Manifold):
         """Return the tangent space at `x`. It may keep warm starts for the next in `memory`."""
         return self._space(self, x, retraction, memory)
 
+    def stepping_at(self, x: Tensor, retraction: str | None, memory: Memory) -> TangentSpace:
+        """Return the space for an optimizer's step, which may give up digits for speed."""
+        return self.at(x, retraction, memory)
+
     # What follows from that.
 
     @widened
@@ -314,11 +318,12 @@ class Manifold(geoopt.Manifold):
 
     def check_definition(self, x: Tensor, name: str) -> None:
         """Raise an error if this is a user's class, and its methods contradict each other."""
-        if self._is_users:
+        if self.is_users:
             check_axioms(self, x, name)
 
     @property
-    def _is_users(self) -> bool:
+    def is_users(self) -> bool:
+        """Whether its class is from outside this package."""
         return type(self).__module__.partition(".")[0] != __name__.partition(".")[0]
 
     def check_start(self, x: Tensor, name: str, retraction: str | None = None) -> None:
@@ -341,7 +346,7 @@ class Manifold(geoopt.Manifold):
     def _check_shape(self, shape: tuple[int, ...], name: str) -> tuple[bool, str | None]:
         if len(shape) < self.ndim:
             cure = f"Reshape {name} to that many or more."
-            if self._is_users:
+            if self.is_users:
                 cure += " Or lower the class's ndim, which counts axes and not entries."
             return False, f"one point has {self.ndim} axes. {cure}"
         if 0 in shape[len(shape) - self.ndim :]:

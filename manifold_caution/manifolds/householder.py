@@ -34,3 +34,20 @@ def pole_reflector(w: Tensor) -> Tensor:
 def reflect(a: Tensor, v: Tensor, dim: int = -1) -> Tensor:
     """Apply I − 2vvᴴ along the axis `dim`."""
     return torch.addcmul(a, v, (v.conj() * a).sum(dim, keepdim=True), value=-2)
+
+
+def pair_frame(q: Tensor, v: Tensor) -> HouseholderFrame:
+    """Reflect a matrix's two real singular vectors to e₁, so that the normal is entry (1, 1)."""
+    # The pair's common sign is arbitrary, and would change the frame.
+    sign = torch.where(q[..., :1] > 0, -1, 1)
+    left, right = pole_reflector(sign * q).unsqueeze(-1), pole_reflector(sign * v).unsqueeze(-2)
+
+    def leave(coordinates: Tensor) -> Tensor:
+        return reflect(reflect(coordinates, left, -2), right)
+
+    def enter(u: Tensor) -> Tensor:
+        coordinates = leave(u)
+        coordinates[..., 0, 0] = 0
+        return coordinates
+
+    return HouseholderFrame(enter, leave)

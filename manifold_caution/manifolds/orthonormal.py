@@ -23,7 +23,8 @@ from .linalg import (
     widened,
 )
 from .matrix_functions import polar
-from .space import EmbeddedSpace
+from .newton_schulz import Shortening, is_accelerated, polar_factor
+from .space import Memory, TangentSpace
 
 
 def _qr(x: Tensor, u: Tensor) -> Tensor:
@@ -56,7 +57,7 @@ def _exp(x: Tensor, u: Tensor) -> Tensor:
     return orthonormalize(torch.cat([x, u / speed], -1) @ (flow @ undo_turn))
 
 
-class OrthonormalSpace(EmbeddedSpace):
+class OrthonormalSpace(Shortening):
     has_householder_frame = frame_projects = True
 
     @cached_property
@@ -88,7 +89,18 @@ class OrthonormalSpace(EmbeddedSpace):
 
         return HouseholderFrame(enter, leave)
 
+    @cached_property
+    def radius(self) -> Tensor | float:
+        return self.manifold.radius_of(self.x)
+
     def retract(self, v: Tensor) -> Tensor:
+        y = self._retracted(v)
+        if self.manifold.radius is not None:
+            return y
+        radius = self.remembered("radius", self.manifold.radius_of(self.x))
+        return y * (radius / self.manifold.radius_of(y))
+
+    def _retracted(self, v: Tensor) -> Tensor:
         manifold, x = self.manifold, self.x
         # x + v has the condition number √(1 + ‖v‖²). In a longer step x would be lost in rounding,
         # and with it the sign of a rotation's determinant.
@@ -97,13 +109,8 @@ class OrthonormalSpace(EmbeddedSpace):
         if self.retraction in (None, "qr") and type(manifold).retr is Orthonormal.retr:
             y = orthonormalize_step(tall(self._unit(v, longest, excess)))
             y = y.mT if is_wide(x) else y
-            y = y if manifold.radius == 1 else y * manifold.radius_of(x)
-        else:
-            y = super().retract(v * (longest / excess))
-        if manifold.radius is not None:
-            return y
-        radius = self.remembered("radius", self.manifold.radius_of(self.x))
-        return y * (radius / self.manifold.radius_of(y))
+            return y if manifold.radius == 1 else y * manifold.radius_of(x)
+        return super().retract(v * (longest / excess))
 
     def _unit(self, v: Tensor, longest: Tensor | float, excess: Tensor) -> Tensor:
         """Return x + v, with `v` shortened, at the radius 1."""
@@ -114,6 +121,13 @@ class OrthonormalSpace(EmbeddedSpace):
     def hessian_correction(self, egrad: Tensor, v: Tensor) -> Tensor:
         correction = tall(v) @ -sym(self.manifold.overlap(tall(self.x), tall(egrad)))
         return correction.mT if is_wide(v) else correction
+
+
+class PolarSteps(OrthonormalSpace):
+    """The polar retraction from matrix products, where an SVD would wait for the device."""
+
+    def _retracted(self, v: Tensor) -> Tensor:
+        return polar_factor(self.end_of(v)[0]).mul_(self.radius)
 
 
 class Orthonormal(Manifold):
@@ -171,6 +185,11 @@ class Orthonormal(Manifold):
 
     def retractions(self) -> dict[str, PointMap]:
         return {"qr": self.retr, "polar": self._polar, "cayley": self._cayley, "exp": self.expmap}
+
+    def stepping_at(self, x: Tensor, retraction: str | None, memory: Memory) -> TangentSpace:
+        if retraction == "polar" and is_accelerated(x) and not self.is_users:
+            return PolarSteps(self, x, retraction, memory)
+        return self.at(x, retraction, memory)
 
     def defect(self, x: Tensor) -> Tensor:
         gram = self.overlap(tall(x), tall(x))

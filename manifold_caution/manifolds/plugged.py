@@ -1,7 +1,7 @@
 """Any manifold with a chosen retraction, or with a user's functions in place of its own."""
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, Self
 
 import geoopt
@@ -13,6 +13,7 @@ from .base import KernelForm, Manifold, PointMap
 from .foreign import adapt
 from .linalg import adjoint
 from .space import Memory, TangentSpace
+from .spectral import SpectralSphere
 from .wrapper import WrappedManifold, WrappedSpace
 
 
@@ -96,16 +97,23 @@ class Plugged(WrappedManifold):
     def at(
         self, x: Tensor, retraction: str | None = None, memory: Memory | None = None
     ) -> TangentSpace:
-        named = retraction if self.retraction is None else self._named_retraction
-        space = self.geometry.at(x, named, {} if memory is None else memory)
+        return self._space_from(self.geometry.at, x, retraction, {} if memory is None else memory)
+
+    def stepping_at(self, x: Tensor, retraction: str | None, memory: Memory) -> TangentSpace:
+        at = self.geometry.at if self.is_plugged else self.geometry.stepping_at
+        return self._space_from(at, x, retraction, memory)
+
+    def _space_from(
+        self, at: Callable[..., TangentSpace], x: Tensor, retraction: str | None, memory: Memory
+    ) -> TangentSpace:
+        space = at(x, retraction if self.retraction is None else self._named_retraction, memory)
         if callable(self.retraction):
             space = RetractedSpace(self, space)
         return space if self.projection is None else ProjectedSpace(self, space)
 
     @property
     def description(self) -> Hashable | None:
-        # A warm-started iteration would run for as long as the slowest point of a stack needs.
-        if self.is_plugged or self.retraction == "rescale" or not self.geometry.description:
+        if self.is_plugged or not self.geometry.description:
             return None
         return self.geometry.description, self.retraction
 
@@ -128,6 +136,8 @@ class Plugged(WrappedManifold):
         return self.retr(x, torch.zeros_like(x)) if callable(self.retraction) else x
 
     def placed(self, x: Tensor) -> Tensor:
+        if self.retraction == "rescale" and isinstance(self.geometry, SpectralSphere):
+            return self.geometry.rescaled(x)  # clipping would start it at a tie, where it stalls
         return self.projx(x) if callable(self.retraction) else self.geometry.placed(x)
 
     def proju(self, x: Tensor, u: Tensor) -> Tensor:

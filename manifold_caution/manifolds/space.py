@@ -143,6 +143,10 @@ class TangentSpace:
 
     # Moving.
 
+    def resized(self, v: Tensor, share: float) -> Tensor:
+        """Scale the next step to this share of the radius, or without a radius by this factor."""
+        return v * share
+
     def retract(self, v: Tensor) -> Tensor:
         """Return the point that is reached along the tangent vector with the coordinates `v`."""
         if self.retraction is None:
@@ -231,14 +235,15 @@ class TangentSpace:
         """Return the point at which a finite difference along `v` evaluates the cost."""
         return self.projected_step(v)
 
-    def remembered(self, key: str, measured: Tensor) -> Tensor:
+    def remembered(self, key: str, measured: Tensor, error: float = 0.0) -> Tensor:
         """Return the last point's value of a quantity that steps keep, unless it was changed since.
 
-        Measured afresh at each point, it would drift by a rounding error a step.
+        Measured afresh at each point, it would drift by rounding or by its `error` at each step.
         """
         last = self.memory.get(key)
         if last is not None and last.shape == measured.shape:
-            same = (measured - last).abs() <= torch.finfo(measured.dtype).eps ** 0.5 * measured
+            error = error or torch.finfo(measured.dtype).eps ** 0.5
+            same = (measured - last).abs() <= error * measured
             measured = torch.where(same, last.to(measured), measured)
         self.memory[key] = measured.detach()
         return measured

@@ -8,15 +8,13 @@ from torch import Tensor
 
 from .base import PointMap, options_repr, parse_radius
 from .closed_set import ClosedSet
-from .householder import HouseholderFrame, pole_reflector, reflect
+from .householder import HouseholderFrame, pair_frame
 from .linalg import Lanczos, dot, eigh, is_wide, portable_normal, spectral_norm, tall, unit, widened
 from .matrix_functions import singular_function
 from .space import Memory, TangentSpace
 from .spectral_ball import uniform_contractions
 from .spectral_cone import SpectralCone, rounding_width
-
-TIE_WIDTH = 1e-3
-"""Singular values within this share of the largest count as tied with it."""
+from .spectral_steps import TIE_WIDTH, RescaledSteps, SphereSteps, steps_by_products
 
 DENSE_SIDE = 128
 """Up to this shorter side, a full eigendecomposition is as quick as Lanczos's method."""
@@ -103,22 +101,7 @@ class SpectralSphereSpace(SpectralCone):
 
     @cached_property
     def householder_frame(self) -> HouseholderFrame:
-        """Reflect both leading singular vectors to e₁, so that the normal is entry (1, 1)."""
-        q, v = self.leading
-        # The pair's common sign is arbitrary, and would change the frame.
-        sign = torch.where(q[..., :1] > 0, -1, 1)
-        left = pole_reflector(sign * q).unsqueeze(-1)
-        right = pole_reflector(sign * v).unsqueeze(-2)
-
-        def leave(coordinates: Tensor) -> Tensor:
-            return reflect(reflect(coordinates, left, -2), right)
-
-        def enter(v: Tensor) -> Tensor:
-            coordinates = leave(v)
-            coordinates[..., 0, 0] = 0
-            return coordinates
-
-        return HouseholderFrame(enter, leave)
+        return pair_frame(*self.leading)
 
     def retract(self, v: Tensor) -> Tensor:
         return self.projected_step(v) if self.manifold.radius is None else super().retract(v)
@@ -183,18 +166,18 @@ class SpectralSphere(ClosedSet):
     """Real matrices whose largest singular value is `radius`, or with None the one that they have.
 
     The set has a kink wherever the largest singular value is tied, and optima often lie there.
-    The default retraction, "clip", goes to the nearest point and handles ties, at the cost of an
-    SVD. "rescale" divides by σ₁, which it finds by Lanczos's method. That is far cheaper on large
-    matrices, but it takes no account of ties and can stall at one.
+    The default retraction, "clip", goes to the nearest point and handles ties. "rescale" divides by
+    σ₁. That is cheaper, above all on a CPU, but it takes no account of ties and can stall at one.
     """
 
     is_described_by_repr = True
     ndim = 2
     allows_complex = False
-    tolerance = 2e-3  # "rescale" holds σ₁ to 1e-3
+    tolerance = 2e-3  # "rescale", and steps by matrix products, hold σ₁ to about 1e-3
     defect_name = "|σ₁ / radius − 1|"
 
     _space = SpectralSphereSpace
+    nearest = staticmethod(_nearest)
 
     def __init__(self, radius: float | None = 1.0) -> None:
         super().__init__()
@@ -226,6 +209,22 @@ class SpectralSphere(ClosedSet):
     ) -> TangentSpace:
         kind = RescaledSpace if retraction == "rescale" else self._space
         return kind(self, x, retraction, memory)
+
+    def stepping_at(self, x: Tensor, retraction: str | None, memory: Memory) -> TangentSpace:
+        if type(self) is not SpectralSphere or (
+            retraction == "rescale" and not steps_by_products(x)
+        ):
+            return self.at(x, retraction, memory)
+        return (RescaledSteps if retraction == "rescale" else SphereSteps)(
+            self, x, retraction, memory
+        )
+
+    @widened
+    def rescaled(self, x: Tensor) -> Tensor:
+        """Return the multiple of `x` that is on the sphere."""
+        if self.radius is None:
+            return x
+        return (x := unit(x, 2)) * (self.radius / spectral_norm(x))
 
     def defect(self, x: Tensor) -> Tensor:
         norm = spectral_norm(x)

@@ -1,6 +1,6 @@
 """Matrices whose largest singular value is bounded."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -10,7 +10,9 @@ from .base import options_repr, parse_radius
 from .closed_set import ConvexSet
 from .linalg import largest, orthonormalize, spectral_norm, widened
 from .matrix_functions import singular_function
+from .space import Memory, TangentSpace
 from .spectral_cone import SpectralCone, rounding_width
+from .spectral_steps import BallSteps
 
 
 def uniform_contractions(shape: tuple[int, ...], dtype: torch.dtype, device: Any) -> Tensor:
@@ -39,12 +41,12 @@ class SpectralBallSpace(SpectralCone):
 class SpectralBall(ConvexSet):
     """Matrices, real or complex, whose largest singular value is at most `radius`.
 
-    A linear layer with such a weight has the Lipschitz constant `radius`, or less. A step costs
-    two SVDs.
+    A linear layer with such a weight has the Lipschitz constant `radius`, or less.
     """
 
     is_described_by_repr = True
     ndim = 2
+    tolerance = 2e-3  # steps by matrix products hold σ₁ to about 1e-3
     defect_name = "σ₁ / radius − 1"
 
     _space = SpectralBallSpace
@@ -64,6 +66,10 @@ class SpectralBall(ConvexSet):
         )
         clipped = singular_function(x, self._clipped, scale=lambda s: s.clamp_min(self.radius))
         return torch.where(inside, x, clipped)
+
+    def stepping_at(self, x: Tensor, retraction: str | None, memory: Memory) -> TangentSpace:
+        at = partial(BallSteps, self) if type(self) is SpectralBall else self.at
+        return at(x, retraction, memory)
 
     def _clipped(self, s: Tensor) -> tuple[Tensor, Tensor]:
         return s.clamp_max(self.radius), (s <= self.radius).to(s)

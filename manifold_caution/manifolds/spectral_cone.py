@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .closed_set import ConeSpace
 from .linalg import eigh, is_wide, largest, nonzero, skew, svd, sym, tall
+from .newton_schulz import Shortening
 
 
 def rounding_width(x: Tensor) -> float:
@@ -17,11 +18,15 @@ def rounding_width(x: Tensor) -> float:
     return 16 * torch.finfo(x.dtype).eps * min(x.shape[-2:]) ** 0.5
 
 
-class SpectralCone(ConeSpace):
+class SpectralCone(ConeSpace, Shortening):
     """To first order, v changes the active singular values by the eigenvalues of sym(UₖᴴvVₖ).
 
     A subclass says which singular values are active: its `cluster`.
     """
+
+    @cached_property
+    def radius(self) -> Tensor | float:
+        return self.manifold.radius
 
     @cached_property
     def svd(self) -> tuple[Tensor, Tensor, Tensor]:

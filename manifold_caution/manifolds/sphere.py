@@ -15,7 +15,7 @@ from .base import (
     takes_no_size,
 )
 from .householder import HouseholderFrame, pole_reflector, reflect
-from .linalg import dot, largest, length, nonzero, unit, widened
+from .linalg import dot, largest, length, nonzero, ratio, unit, widened
 from .space import EmbeddedSpace, Memory, TangentSpace
 
 
@@ -45,6 +45,10 @@ class SphereSpace(EmbeddedSpace):
             return (v if phase is None else v * phase).reshape(shape)
 
         return HouseholderFrame(enter, leave)
+
+    def resized(self, v: Tensor, share: float) -> Tensor:
+        radius = self.manifold.radius or length(self.x, self.ndim)
+        return v * ratio(share * radius, length(v, self.ndim))
 
     def hessian_correction(self, egrad: Tensor, v: Tensor) -> Tensor:
         return -self.manifold.along(self.x, egrad) * v
@@ -92,7 +96,9 @@ class Sphere(Manifold):
     def along(self, x: Tensor, u: Tensor) -> Tensor:
         """Return ⟨x, u⟩ / ‖x‖²."""
         along = dot(x, u, self.ndim)
-        return along if self.radius == 1 else along / self._radius(x) ** 2
+        if self.radius is None:
+            return along / nonzero(dot(x, x, self.ndim))
+        return along if self.radius == 1 else along / self.radius**2
 
     @widened
     def projx(self, x: Tensor) -> Tensor:

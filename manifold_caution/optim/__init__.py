@@ -4,6 +4,7 @@ from .adam import AdamP, AdamW
 from .atlas import Atlas, AtlasStats
 from .cautious import Cautious
 from .momentum import SGDP
+from .muon import Muon
 from .rule_optimizer import RuleOptimizer
 
 __all__ = [
@@ -13,5 +14,6 @@ __all__ = [
     "Atlas",
     "AtlasStats",
     "Cautious",
+    "Muon",
     "RuleOptimizer",
 ]

@@ -12,7 +12,7 @@ from ..batches import FusedChoice
 from ..caution import Averages, MaskChoice, Rule, State
 from ..manifolds import TangentSpace
 from ..manifolds.linalg import from_real_view, real_view
-from .rule_optimizer import RuleOptimizer, with_caution
+from .rule_optimizer import RuleOptimizer, if_set, with_caution
 
 
 @dataclass
@@ -62,6 +62,9 @@ class AdamW(RuleOptimizer):
 
     Args:
         mask: As for `CautiousManifold`, whose own mask wins. None gives plain AdamW.
+        relative: On a set with a radius, make `lr` the step's length as a share of that radius,
+            as in `Muon`. Other weights are stepped as usual.
+        cautious_decay: Decay only the entries where the update and the weight have one sign.
         fused: False turns off the kernels.
         foreach: Ignored, as is `capturable`: a step that the Triton kernel takes can always be
             captured, with a tensor as its rate. `differentiable` must be False.
@@ -84,10 +87,13 @@ class AdamW(RuleOptimizer):
         differentiable: bool = False,
         fused: FusedChoice = None,
         mask: MaskChoice = "tangent",
+        relative: bool = False,
+        cautious_decay: bool = False,
     ) -> None:
         require(not differentiable, "differentiable", differentiable, "False")
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         options = {"amsgrad": amsgrad, "maximize": maximize, "mask": mask}
+        options |= if_set(relative=relative, cautious_decay=cautious_decay)
         self._start(params, defaults | options, fused)
 
 

@@ -1,5 +1,6 @@
 """What every optimizer of this package shares: its weights, their batches, and its `step`."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -102,6 +103,10 @@ class ManifoldOptimizer(checkpoints.Checkpointed):
     def _method(self, group: Group) -> Method:
         raise NotImplementedError
 
+    def _options(self, group: Group, weight: Weight) -> Group:
+        """Return the options under which one of a group's weights is stepped."""
+        return group
+
     def _twin(self, group: Group, param: Tensor, fused: bool) -> "ManifoldOptimizer":
         """Return an optimizer for `try_kernel`, whose kernel is the one that `group` would get."""
         raise NotImplementedError
@@ -163,17 +168,23 @@ class ManifoldOptimizer(checkpoints.Checkpointed):
         for group in self.param_groups:
             weights = [self._weights[param] for param in group["params"]]
             checkpoints.upgrade(group, weights, self.state)
-            masks: tuple[dict[Weight, Mask], ...] = {}, {}
+            method = self._method(group)
+            kinds: dict[tuple[Method, bool], dict[Weight, Mask]] = defaultdict(dict)
             for weight, move in zip(weights, select(group["params"]), strict=True):
                 if move is not None and weight.param.numel():
-                    masks[weight.param in self._curvatures][weight] = self._mask(group, weight)
-            method, trial = self._method(group), partial(self._try_kernel, group)
-            batches += make_batches(group, masks[0], method, trial)
-            last += make_batches(group, masks[1], method._replace(kernel_rule=None), trial)
+                    options = self._options(group, weight)
+                    own = method if options is group else self._method(options)
+                    kinds[own, weight.param in self._curvatures][weight] = self._mask(group, weight)
+            trial = partial(self._try_kernel, group)
+            for (own, is_curvature), masks in kinds.items():
+                if is_curvature:
+                    last += make_batches(group, masks, own._replace(kernel_rule=None), trial)
+                else:
+                    batches += make_batches(group, masks, own, trial)
         return batches + last  # a curvature is stepped after its points
 
     def _try_kernel(self, group: Group, weight: Weight, target: Any) -> None:
-        mask = self._mask(group, weight).choice
+        mask, group = self._mask(group, weight).choice, self._options(group, weight)
         build = partial(self._twin, group | {"mask": mask})
         try_kernel(weight, target, (self._method(group).kernel_rule, mask), build)
 
@@ -258,7 +269,8 @@ class ManifoldOptimizer(checkpoints.Checkpointed):
 
     def _mask(self, group: Group, weight: Weight) -> Mask:
         try:
-            return weight.manifold.resolve_mask(parse_mask(group["mask"]) or TANGENT)
+            choice = self._options(group, weight)["mask"]
+            return weight.manifold.resolve_mask(parse_mask(choice) or TANGENT)
         except ValueError as error:
             raise ValueError(f"{weight.name} cannot take this mask. {error}") from None
 

@@ -17,11 +17,12 @@ from ..batches.trial import LR
 from ..caution import MaskChoice, Rule, State
 from ..kernels import plan
 from ..kernels.plan import Rates
+from ..weights import masters
 from ..weights.layouts import Summing
 from ..weights.weight import Group
 from .base import ManifoldOptimizer
 from .invariance import InvariantStep
-from .step import MaskCounts, Step, run_steps
+from .step import MaskCounts, RelativeStep, Step, run_steps, start_state
 
 _RESERVED = ("params", "lr", "weight_decay", "mask", "maximize", "fused", "caution", "manifold")
 
@@ -87,12 +88,21 @@ class RuleOptimizer(ManifoldOptimizer):
         kind = (
             None if rule.averages() is None else plan.ADAM if rule.counts_steps else plan.MOMENTUM
         )
-        return Method(kind, group["fused"], rule.is_entrywise, self._tests_invariance, keep_norm)
+        method = Method(kind, group["fused"], rule.is_entrywise, self._tests_invariance, keep_norm)
+        if group.get("cautious_decay") and group["weight_decay"]:
+            method = method._replace(kernel_rule=None)
+        return method._replace(is_relative=bool(group.get("relative")))
+
+    def _step_kind(self, group: Group, stack: Stack) -> type[Step]:
+        if Method(tests_invariance=self._tests_invariance).tests(stack.weights[0]):
+            return InvariantStep
+        return RelativeStep if group.get("relative") else Step
 
     def _twin(self, group: Group, param: Tensor, fused: bool) -> ManifoldOptimizer:
         twin = object.__new__(RuleOptimizer)
-        twin.rule, twin._tests_invariance = self.rule, self._tests_invariance
+        twin.rule, twin._tests_invariance = self._rule(group), self._tests_invariance
         options = {key: v for key, v in group.items() if key not in ("params", "param_names")}
+        options |= {name: getattr(twin.rule, name) for name in _fields(type(twin.rule))}
         options |= {"lr": LR, "weight_decay": 0.1, "eps": 1e-3, "delta": 0.1}
         twin._start([param], options, fused and group["fused"])
         return twin
@@ -101,8 +111,8 @@ class RuleOptimizer(ManifoldOptimizer):
         return run_steps(step for batch in batches for step in self._steps(batch))
 
     def _steps(self, batch: Batch) -> Iterator[tuple[Batch, Summing[Any]]]:
-        group, rule = batch.group, self._rule(batch.group)
-        decay = self._decay(batch) * rule.decay_gain
+        group = self._options(batch.group, batch.weights[0])
+        decay = self._decay(batch) * (rule := self._rule(group)).decay_gain
         states = [self.state[param] for param in batch.params]
         if isinstance(batch, Fused):
             share = 0.0 if group.get("keep_norm") else group.get("wd_ratio", 0.0)
@@ -110,15 +120,18 @@ class RuleOptimizer(ManifoldOptimizer):
             yield batch, batch.step(rule, states, Rates(group["lr"], decay, *test))
             return
         assert isinstance(batch, Stack)
-        method = Method(stacks=rule.is_entrywise, tests_invariance=self._tests_invariance)
-        kind = InvariantStep if method.tests(batch.weights[0]) else Step
-        for stack in _by_count(batch, states, method) if rule.counts_steps else [batch]:
-            grads = stack.gradients()
+        for stack in (
+            _by_count(batch, states, self._method(group)) if rule.counts_steps else [batch]
+        ):
+            own = states if stack is batch else [self.state[w.param] for w in stack.weights]
+            values, grads = masters.values_of(stack.weights, own), stack.gradients()
             grads = foreach.neg(grads) if group.get("maximize") else grads
-            step = kind(
-                stack, states if stack is batch else [self.state[w.param] for w in stack.weights]
-            )
-            yield stack, step.take(rule, grads, float(group["lr"]), decay)
+            start_state(rule, values, own)
+            stack.fetch(values, grads, *([state[name] for state in own] for name in rule.buffers))
+            step = self._step_kind(group, stack)(stack, own, values)
+            cautious_decay = bool(group.get("cautious_decay"))
+            yield stack, step.take(rule, grads, float(group["lr"]), decay, cautious_decay)
+            del step, grads
 
 
 @cache
@@ -142,6 +155,11 @@ def _by_count(stack: Stack, states: list[State], method: Method) -> list[Stack]:
     if len(found) == 1:
         return [stack]
     return [part for masks in found.values() for part in make_stacks(stack.group, masks, method)]
+
+
+def if_set(**flags: bool) -> Group:
+    """Return the options that are on. A distributed checkpoint must have every key of a group."""
+    return {name: True for name, value in flags.items() if value}
 
 
 def with_caution(mask: MaskChoice, caution: bool | None) -> MaskChoice:

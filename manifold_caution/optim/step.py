@@ -15,6 +15,7 @@ from torch import Tensor
 from .._private import foreach, version
 from ..batches import Batch, Stack, Tensors
 from ..caution import CautiousStep, Rule, State
+from ..manifolds.linalg import dot
 from ..weights import masters
 from ..weights.layouts import Result, Summing
 from ..weights.padding import keep_padding, padding_mask
@@ -37,21 +38,28 @@ class Step:
     def __init__(self, stack: Stack, states: Sequence[State], values: Tensors = ()) -> None:
         self.stack, self.states = stack, states
         self.values = values or masters.values_of(stack.weights, states)
-        self.space = stack.manifold.at(stack.see(self.values), None, self._warm_starts())
+        x = stack.see(self.values)
+        self.space = stack.manifold.stepping_at(x, self._retraction(), self._warm_starts())
         self.counts: Tensor | None = None
+        self._is_delivered = False
 
-    def take(self, rule: Rule, grads: Tensors, lr: float, decay: float) -> Summing[Tensor | None]:
+    def take(
+        self, rule: Rule, grads: Tensors, lr: float, decay: float, cautious_decay: bool = False
+    ) -> Summing[Tensor | None]:
         """Take the whole step, and return the mask's counts."""
         self.set_gradients(grads)
-        displacement = yield from self.direction(self.propose(rule), -lr)
+        update = self.propose(rule)
+        decays = agrees(update, self.space.x) if cautious_decay and decay else None
+        update = yield from self.direction(update, -lr)
+        del self.grad, self.covector  # the retraction needs their memory
         if lr:
-            yield from self.move(displacement, lr * decay)
+            yield from self.move(update, lr * decay, decays)
         self.finish(moved=bool(lr))
         return self.counts
 
     def set_gradients(self, grads: Tensors) -> None:
         self.grad = self.stack.see(grads)
-        self.covector = self.space.covector(self.grad)
+        self.covector = self._covector()
 
     @property
     def riemannian_gradient(self) -> Tensor:
@@ -81,7 +89,7 @@ class Step:
             elif name in rule.buffers:
                 self.replace_in_state(name, self._like_gradient(value, rule, repr(name)))
             elif name in rule.scalars:
-                self._put(name, stack.separated(value))
+                self._put(name, stack.separated(*stack.deliver(value)))
             elif rule.is_entrywise:
                 raise ValueError(
                     f"{type(rule).__name__} is entrywise, so its state can hold only its buffers. "
@@ -108,19 +116,40 @@ class Step:
             self.counts = cautious.counts = yield from self._summed(cautious.counts, masked)
         return self.keep_padding(cautious.rescaled(masked, self.grad, length))
 
-    def move(self, displacement: Tensor, decay: float) -> Summing[None]:
-        """Retract, apply decoupled weight decay, and write the result into `values`."""
+    def move(
+        self, displacement: Tensor, decay: float, decays: Tensor | None = None
+    ) -> Summing[None]:
+        """Retract, decay all entries or those that `decays` picks, and write into `values`."""
         point = self.keep_padding(self.space.retract(displacement))
-        point = self.space.decayed(point, decay) if decay else point
+        if decays is not None:
+            point = torch.where(decays, self.space.decayed(point.clone(), decay), point)
+        elif decay:
+            point = self.space.decayed(point, decay)
         self.stack.write(self.values, (yield from self._settled(point)))
+        self._deliver()
+
+    def _deliver(self) -> None:
+        """Hand any other processes their results, with the warm starts and the mask's counts."""
+        if not self._is_delivered:
+            memory, counts = self.space.memory, [] if self.counts is None else [self.counts.t()]
+            found = self.stack.deliver(*memory.values(), *counts)
+            memory.update(zip(list(memory), found, strict=False))
+            self.counts, self._is_delivered = found[-1].t() if counts else None, True
 
     def finish(self, moved: bool) -> None:
         """Keep the warm starts, and round any master copies into their weights."""
+        self._deliver()
         for key, kept in self.space.memory.items():
             self._put(key if key == _UNPREFIXED else WARM_START + key, self.stack.separated(kept))
         masters.write_back(self.stack.weights, self.values, self.states, moved)
 
-    # AdamP's step changes these three.
+    # Muon's step changes these two, and AdamP's the next three.
+
+    def _retraction(self) -> str | None:
+        return None
+
+    def _covector(self) -> Tensor:
+        return self.space.covector(self.grad)
 
     def _cautious(self, update: Tensor) -> Summing[CautiousStep]:
         yield from ()
@@ -161,6 +190,18 @@ class Step:
 
     def keep_padding(self, tensor: Tensor) -> Tensor:
         return keep_padding(tensor, self.space.x, self._padding)
+
+
+class RelativeStep(Step):
+    """A step whose length, on a set that has a radius, is the rate's share of it."""
+
+    def direction(self, update: Tensor, length: float = 1.0) -> Summing[Tensor]:
+        return self.space.resized((yield from super().direction(update)), length)
+
+
+def agrees(a: Tensor, b: Tensor) -> Tensor:
+    """Whether two tensors have one sign, or if complex an acute angle, in each entry."""
+    return dot(a.sgn(), b.sgn(), 0) > 0
 
 
 def start_state(rule: Rule, values: Tensors, states: Sequence[State]) -> None:

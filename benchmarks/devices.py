@@ -32,6 +32,7 @@ OPTIMIZERS: dict[str, Callable[[Any, Any], Any]] = {
     "AdamW": lambda p, fused: mc.AdamW(p, 3e-3, fused=fused),
     "AdamP": lambda p, fused: mc.AdamP(p, 3e-3, weight_decay=0.1, fused=fused),
     "SGDP": lambda p, fused: mc.SGDP(p, 3e-3, momentum=0.9, fused=fused),
+    "Muon": lambda p, fused: mc.Muon(p, 3e-3),
     "Cautious": lambda p, fused: mc.Cautious(torch.optim.AdamW(p, 3e-3), fused=fused),
     "Atlas": lambda p, fused: mc.Atlas(p, 3e-3, 4, probe_every=2, safe_step=False),
 }
@@ -111,7 +112,7 @@ def real_steps(name: str, device: str, shrink: int) -> float:
 
     start = build(x.to(device, options.get("dtype", torch.float32))).detach().cpu()
     gap = _gap_of_steps(start, build, device) / STEP_GAP
-    allowed = max(2e-3 if "rescaled" in name else 2e-5, torch.finfo(start.dtype).eps)
+    allowed = max(2e-3 if "Spectral" in name else 2e-5, torch.finfo(start.dtype).eps)
     return max(gap, *(mc.violations(layer)["weight"] / allowed for layer in layers[::2]))
 
 

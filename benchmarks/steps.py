@@ -48,7 +48,7 @@ def weights(shapes: Shapes, manifold: Any, device: str, dtype: Any = torch.float
     for shape in shapes:
         if shape not in made:
             x, grad = 0.02 * torch.randn(shape, device=device), torch.randn(shape, device=device)
-            x = x if manifold is None else mc.CautiousManifold(manifold).projx(x)
+            x = x if manifold is None else mc.CautiousManifold(manifold).placed(x)
             made[shape] = x, mc.Sphere(None, 3).proju(x, grad) if len(shape) == 4 else grad
         x, grad = (
             t.to(dtype, memory_format=torch.contiguous_format, copy=True) for t in made[shape]
@@ -77,6 +77,8 @@ class Case(NamedTuple):
                 shapes, manifold = [(max(s), min(s)) for s in shapes], geoopt.EuclideanStiefel()
             return geoopt.optim.RiemannianAdam(weights(shapes, manifold, device)).step
         plain = self._replace(parts=[(shapes, None) for shapes, _ in self.parts])
+        if self.peer == "torch's Muon":
+            return torch.optim.Muon(plain.params(device)).step
         return torch.optim.AdamW(plain.params(device), fused=True).step
 
 
@@ -97,6 +99,10 @@ def cases(device: str, shrink: int = 1) -> list[Case]:
     def atlas(params: list[Tensor]) -> Any:
         return mc.Atlas(params, total_steps=5, probe_every=None, safe_step=False)
 
+    def muon(name: str, manifold: Any) -> Case:
+        return Case(name, mc.Muon, [(hidden, manifold)], "torch's Muon", in_kernel=False)
+
+    rescaled = mc.CautiousManifold(mc.SpectralSphere(), retraction="rescale")
     on_stiefel = partial(Case, build=adamw, peer="geoopt", in_kernel=False)
     return [
         Case("`AdamW`, GPT-2", adamw, plain),
@@ -115,6 +121,13 @@ def cases(device: str, shrink: int = 1) -> list[Case]:
         ),
         on_stiefel("`AdamW`, GPT-2's hidden matrices on Stiefel", parts=[(hidden, stiefel)]),
         Case("`Atlas` without a closure, ResNet-50", atlas, resnet, in_kernel=False),
+        muon("`Muon`, GPT-2's hidden matrices", None),
+        muon("the same on Frobenius spheres", mc.Sphere(ndim=2)),
+        muon('the same on spectral spheres, `"rescale"`', rescaled),
+        muon("the same on spectral spheres", mc.SpectralSphere()),
+        muon("the same on spectral balls", mc.SpectralBall()),
+        muon("the same on Stiefel", stiefel),
+        muon("`AdamW`, the same on spectral spheres", mc.SpectralSphere())._replace(build=adamw),
     ]
 
 
@@ -173,11 +186,10 @@ def counted_in_torch(case: Case) -> list[Any]:
     """Count on the meta device, which takes the path that a GPU does."""
     step = _stepper(case, "meta")
     ours = [count(step) for _ in range(2)][-1]
-    row = [case.name, ours.operators, ours.launches, ours.waits, "", ""]
-    if case.peer == "geoopt":
+    row = [case.name, ours.operators, ours.launches, ours.waits, round(ours.peak / 1e6), "", ""]
+    if case.peer != "fused AdamW":
         step = case.peers_step("meta")
-        theirs = [count(step) for _ in range(2)][-1]
-        row[-2:] = theirs.operators, theirs.launches
+        row[-2:] = case.peer, [count(step) for _ in range(2)][-1].launches
     return row
 
 
@@ -200,9 +212,7 @@ def main() -> None:
     header = ["in the kernel", "launches", "waits", "bytes an entry", "stages with 16-byte loads"]
     table([*header, "host µs a tensor"], rows)
     rows = [counted_in_torch(case) for case in cases("meta", options.shrink) if not case.in_kernel]
-    table(
-        ["in torch", "operators", "launches", "waits", "geoopt's operators", "its launches"], rows
-    )
+    table(["in torch", "operators", "launches", "waits", "extra MB", "peer", "its launches"], rows)
 
 
 if __name__ == "__main__":

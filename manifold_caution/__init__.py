@@ -31,8 +31,17 @@ from .optim import (
     Muon,
     RuleOptimizer,
 )
+from .reports import report
 from .solvers import LeastSquaresResult, Result, Status, hessian, least_squares, minimize
-from .weights import constrain, constraints, project, unconstrain, violations
+from .weights import (
+    constrain,
+    constraints,
+    load_constraints,
+    project,
+    save_constraints,
+    unconstrain,
+    violations,
+)
 
 restore_old_paths()
 del restore_old_paths
@@ -76,8 +85,11 @@ __all__ = [
     "constraints",
     "hessian",
     "least_squares",
+    "load_constraints",
     "minimize",
     "project",
+    "report",
+    "save_constraints",
     "unconstrain",
     "violations",
 ]

@@ -29,11 +29,12 @@ LAYERS = [
     "weights",
     "batches",
     "optim",
+    "reports",
     "solvers",
     "checks",
     "_checkpoints",
 ]
-SOLVING, TRAINING = {"problems", "solvers"}, {"weights", "batches", "optim"}
+SOLVING, TRAINING = {"problems", "solvers"}, {"weights", "batches", "optim", "reports"}
 
 
 def examples(page):

@@ -1,7 +1,7 @@
-"""Teach a small transformer to sort digits, under cautious Muon on spectral spheres.
+"""Teach a small transformer to sort digits, with Muon on spectral spheres.
 
-Each hidden matrix keeps a largest singular value of 1, so none can amplify its input. AdamW has
-the embeddings, the biases, the normalisation and the output layer.
+Each hidden matrix keeps a largest singular value of 1, so none can amplify its input. Muon hands
+the embeddings, the biases and the normalisation to AdamW.
 """
 
 import matplotlib.pyplot as plt
@@ -30,8 +30,7 @@ model = Sorter()
 mc.constrain(model, ["*.out_proj.weight", "*.linear?.weight"], mc.SpectralSphere())
 mc.constrain(model, "*.in_proj_weight", mc.SpectralSphere(), view=lambda w: w.view(3, -1, width))
 hidden = [model.get_parameter(name) for name in mc.constraints(model)]
-others = [p for name, p in model.named_parameters() if name not in mc.constraints(model)]
-optimizer = mc.Cautious([torch.optim.Muon(hidden, lr=0.05), torch.optim.AdamW(others, lr=0.01)])
+optimizer = mc.Muon(model, lr=0.05, adamw_lr=0.01)
 schedule, losses = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps), []
 for _ in range(steps):
     digits = torch.randint(10, (64, length))

@@ -1,5 +1,6 @@
 """A stack of sharded weights whose step needs them whole: each process steps its share of them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -69,14 +70,15 @@ class Dealt(Stack):
     def split(self, seen: Tensor) -> Tensors:
         return self._send_back([seen], [])[0][0]
 
-    def deliver(self, *joined: Tensor) -> Tensors:
-        written, self._written = self._written, []
-        if not (written or joined):
-            return ()
-        shards, gathered = self._send_back([seen for _, seen in written], joined)
+    def deliver(self, *joined: Tensor | None) -> Sequence[Any]:
+        written, self._written, given = self._written, [], [t for t in joined if t is not None]
+        if not (written or given):
+            return joined
+        shards, gathered = self._send_back([seen for _, seen in written], given)
         for (tensors, _), own in zip(written, shards, strict=True):
             foreach.copy_(self.stored(tensors), own)
-        return gathered
+        found = iter(gathered)
+        return [None if t is None else next(found) for t in joined]
 
     def _send_back(self, seen: Tensors, joined: Tensors) -> tuple[list[Tensors], Tensors]:
         """Return every weight's shard of what was `seen`, and all its part of what was `joined`."""

@@ -14,7 +14,7 @@ from .._private import foreach
 from .._settings import is_capturing
 from ..caution import Averages, Mask, Rule, State
 from ..kernels import plan
-from ..kernels.plan import Addresses, Rates, Recipe, Target
+from ..kernels.plan import Addresses, Outcome, Rates, Recipe, Target
 from ..manifolds.linalg import working_dtype
 from ..weights import masters
 from ..weights.layouts import Summing, is_sharded, shards_of
@@ -73,8 +73,8 @@ class Fused(Batch):
     def stored(self, tensors: Tensors) -> Tensors:
         return list(map(self._layout.stored, tensors)) if is_sharded(self.params[0]) else tensors
 
-    def step(self, rule: Rule, states: list[State], rates: Rates) -> Summing[Any]:
-        """Take the whole step, and return the masks' counts."""
+    def step(self, rule: Rule, states: list[State], rates: Rates) -> Summing[Outcome]:
+        """Take the whole step."""
         averages, is_widened = rule.averages(), self._dtype != self.params[0].dtype
         assert averages is not None
         extras = ["step"] * rule.counts_steps + ["master"] * masters.has_master(self.weights[0])
@@ -89,21 +89,23 @@ class Fused(Batch):
         )
         for manifold, members in self._hyperbolic.items():
             self.kernel.set_curvature(tuple(members), manifold.k)
-        counts = yield from self._run(addresses, averages, rates, values)
+        outcome = yield from self._run(addresses, averages, rates, values)
         if is_widened:
             masters.write_back(self.weights, values, states, moved=True)
-        return counts
+        return outcome
 
     def mask_step(
         self, before: Tensors, values: Tensors, grads: Tensors, rates: Rates
-    ) -> Summing[Any]:
+    ) -> Summing[Outcome]:
         """Make cautious the step that another optimizer has taken, from `before` to `values`."""
         x, stepped = _addresses(before), _addresses(self.stored(values))
         return self._run(
             Addresses(x, _addresses(grads), stepped, x, x, x), Averages(), rates, values
         )
 
-    def mask_rows(self, before: Tensor, rows: Tensor, grad: Tensor, rates: Rates) -> Summing[Any]:
+    def mask_rows(
+        self, before: Tensor, rows: Tensor, grad: Tensor, rates: Rates
+    ) -> Summing[Outcome]:
         """Do as `mask_step`, for copies of some rows of the one weight, on a CPU."""
         (target,), size = self._targets, rows.numel()
         length = size if target.geometry == plan.FLAT else target.length
@@ -115,16 +117,16 @@ class Fused(Batch):
 
     def _run(
         self, addresses: Addresses, averages: Averages, rates: Rates, written: Tensors
-    ) -> Summing[Any]:
+    ) -> Summing[Outcome]:
         lr = rates.lr
         if not (isinstance(lr, Tensor) and self.is_triton and lr.device == written[0].device):
             rates = rates._replace(lr=float(lr))
-        counts = yield from self.kernel.run(addresses, averages, rates)
+        outcome = yield from self.kernel.run(addresses, averages, rates)
         # The kernel wrote behind autograd's back, which must still notice a changed weight.
         torch.autograd.graph.increment_version(written)
         for weight in self._curved:
             weight.mark_checked()
-        return counts if self.mask.votes else None
+        return outcome if self.mask.votes else outcome._replace(counts=None)
 
     def gradients(self) -> Tensors:
         if self._dtype != self.params[0].dtype:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -75,7 +76,7 @@ class Stack(Batch):
     def fetch(self, *lists: Tensors) -> None:
         """Announce the lists that will be seen next, so that any shards of them travel together."""
 
-    def deliver(self, *joined: Tensor) -> Tensors:
+    def deliver(self, *joined: Tensor | None) -> Sequence[Any]:
         """Finish any writing to other processes. Return what was `joined`, for all the weights."""
         return joined
 

@@ -30,6 +30,7 @@ from .plan import (
     STEPPED,
     UNMASKED,
     Addresses,
+    Outcome,
     Rates,
     Recipe,
     Target,
@@ -45,7 +46,7 @@ SEGMENT = 16384
 
 MEASURE, PROPOSE, VOTE, APPLY = 1, 2, 4, 8
 # The sums kept for each segment. M is the masked update, and NORM its norm. HAS_VOTED is a flag.
-XX, XG, GG, XU, XM, NORM, KEPT, VOTERS, HAS_VOTED, COLUMNS = range(10)
+XX, XG, GG, XU, XM, NORM, KEPT, VOTERS, MOVE, HAS_VOTED, COLUMNS = range(11)
 
 
 class Rule(NamedTuple):
@@ -166,16 +167,19 @@ def _long_norm(u: Array) -> float:
 
 
 @inlined
-def _apply(u: Array, x: Array, first: Array, a: float, b: float, rule: Rule) -> None:
-    """Write a·x + b·u as the new point."""
+def _apply(u: Array, x: Array, first: Array, a: float, b: float, rule: Rule) -> float:
+    """Write a·x + b·u as the new point, and return the square of the change."""
     # Adding the change to x rounds less than scaling x by a number close to 1.
-    shrink, gain = x.dtype.type(a - 1), x.dtype.type(b)
+    shrink, gain, square = x.dtype.type(a - 1), x.dtype.type(b), x.dtype.type(0)
     if rule.kind == STEPPED:
         for i in range(x.size):
-            first[i] = x[i] + (shrink * x[i] + gain * u[i])
+            change = shrink * x[i] + gain * u[i]
+            first[i], square = x[i] + change, square + change * change
     else:
         for i in range(x.size):
-            x[i] += shrink * x[i] + gain * u[i]
+            change = shrink * x[i] + gain * u[i]
+            x[i], square = x[i] + change, square + change * change
+    return square
 
 
 @inlined
@@ -260,7 +264,7 @@ def _run(
                 sums[HAS_VOTED] = 1
         if stages & APPLY and plan.step_size:
             a, b = _coefficients(sums, alpha, plan)
-            _apply(u, x, first, a, b, rule)
+            sums[MOVE] = _apply(u, x, first, a, b, rule)
 
 
 @cached
@@ -305,12 +309,12 @@ def _pool(sums: Array, span: int, stride: int, begin: int, end: int) -> None:
 
 
 @inlined
-def _step(sweep: Any, run: int, work: Work, rule: Rule, plan: Plan) -> tuple[float, float]:
+def _step(sweep: Any, run: int, work: Work, rule: Rule, plan: Plan) -> tuple[float, float, float]:
     x, sums = work[0], work[5]
     one = np.int64(1)  # a literal would have its callee compiled once more
     span = len(sums) // (x.size // plan.length)  # the segments in one point
     for segment in range(len(sums)):
-        sums[segment, HAS_VOTED] = 0
+        sums[segment, HAS_VOTED] = sums[segment, MOVE] = 0
     stages = one * (MEASURE * plan.feed_tangent | PROPOSE | VOTE)
     if plan.feed_tangent and span > 1:
         sweep(run, one * MEASURE, work, 1.0, rule, plan)
@@ -343,15 +347,18 @@ def _step(sweep: Any, run: int, work: Work, rule: Rule, plan: Plan) -> tuple[flo
         kept, voters = kept + sums[segment, KEPT], voters + sums[segment, VOTERS]
     alpha = 1.0 if plan.mask == UNMASKED else min(max(voters, 1) / max(kept, 1), MAX_ALPHA)
     sweep(run, one * APPLY, work, alpha, rule, plan)
-    return kept, voters
+    square = 0.0
+    for segment in range(len(sums)):
+        square += sums[segment, MOVE]
+    return kept, voters, square
 
 
 @inlined
 def _step_each(
     sweep: Any, run: int, tables: tuple, scratch: tuple, kinds: tuple, averages: tuple, rates: tuple
 ) -> None:
-    """Step the `chosen` tensors, and leave their masks' counts."""
-    chosen, addresses, shapes, radii, counts = tables
+    """Step the `chosen` tensors, and leave their masks' counts and the squares of their moves."""
+    chosen, addresses, shapes, radii, found = tables
     update, sums, spares = scratch
     kind, mask = kinds
     lr, decay, eps, delta, invariant_share = rates
@@ -373,7 +380,8 @@ def _step_each(
             geometry, length, mask, step_size, share, norm_rule, radii[k], geometry == SPHERE,
             eps if geometry == INVARIANT else 0.0, delta, share * invariant_share,
         )  # fmt: skip
-        counts[0, k], counts[1, k] = _step(sweep, run, work, Rule(kind, scale, *averages), plan)
+        rule = Rule(kind, scale, *averages)
+        found[0, k], found[1, k], found[2, k] = _step(sweep, run, work, rule, plan)
 
 
 # Numba takes longer to read the type of a named tuple than to step a small tensor. The first
@@ -428,11 +436,11 @@ class Kernel:
 
     def run(
         self, addresses: Addresses, averages: Averages, rates: Rates
-    ) -> Generator[torch.Tensor, torch.Tensor, Array]:
+    ) -> Generator[torch.Tensor, torch.Tensor, Outcome]:
         yield from ()  # it takes no shards
         if addresses != self._addresses:
             self._addresses, self._table = addresses, np.array(addresses, np.int64)
-        counts, dtype = np.empty((2, len(self._radii))), self._dtype
+        found, dtype = np.empty((3, len(self._radii))), self._dtype
         for chosen, size, segments, length in self._classes:
             with numba_threads(size) as threads:
                 sums = np.empty((segments, COLUMNS), dtype)
@@ -441,7 +449,7 @@ class Kernel:
                 spare = min(length, SEGMENT) if size > 8 * SEGMENT else 0
                 stored = max(size - sums.size - (threads + 2) * spare, 0) if spare else size
                 scratch = np.empty(stored, dtype), sums, np.empty((threads, spare), dtype)
-                tables = chosen, self._table, self._shapes, self._radii, counts
+                tables = chosen, self._table, self._shapes, self._radii, found
                 (_step_alone if threads == 1 else _step_in_threads)(
                     _address_of_run(dtype),
                     tables,
@@ -450,4 +458,4 @@ class Kernel:
                     tuple(averages),
                     tuple(rates),
                 )
-        return counts
+        return Outcome(found[:2], found[2])

@@ -19,7 +19,7 @@ from torch import Tensor
 from .._settings import is_capturing
 from ..caution import Averages
 from . import plan, tiles
-from .plan import Addresses, Rates, Recipe, Target
+from .plan import Addresses, Outcome, Rates, Recipe, Target
 
 TILE = 2048
 """The entries of a tile, unless one row is longer."""
@@ -152,7 +152,10 @@ class Kernel:
             int(sizes.sum()), _ROW, dtype=torch.float32, device=self._recipe.device
         )
         self._shared = self._records[starts[2, 0] :]
-        self._counts = self._records[starts[3, 0] :, tiles.KEPT.value : tiles.VOTERS.value + 1].T
+        self._outcome = Outcome(
+            self._records[starts[3, 0] :, tiles.KEPT.value : tiles.VOTERS.value + 1].T,
+            self._records[: starts[1, 0], tiles.MOVE.value].split(own.tolist()),
+        )
 
         tensor = np.repeat(index, points * pooled)
         point = np.arange(len(tensor)) - np.searchsorted(tensor, tensor)
@@ -234,7 +237,7 @@ class Kernel:
 
     def run(
         self, addresses: Addresses, averages: Averages, rates: Rates
-    ) -> Generator[Tensor, Tensor, Tensor]:
+    ) -> Generator[Tensor, Tensor, Outcome]:
         device = self._recipe.device
         if is_capturing(device):
             self._set_addresses(addresses)
@@ -261,7 +264,7 @@ class Kernel:
                     )
             if stage != _APPLY and (sums := (yield self._shared)) is not self._shared:
                 self._shared.copy_(sums)
-        return self._counts
+        return self._outcome
 
 
 def _warps(tile: int, vector: int) -> int:

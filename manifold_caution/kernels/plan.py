@@ -1,10 +1,10 @@
 """What a fused step is to do, in plain numbers that either backend can take.
 
 Each has a `Kernel(targets, recipe, addresses)`. Its `run(addresses, averages, rates)` yields what
-must be summed over the shards, and returns the masks' counts: (2, targets).
+must be summed over the shards, and returns an `Outcome`.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -83,3 +83,12 @@ class Rates(NamedTuple):
     """That test's threshold."""
     invariant_share: float = 0.0
     """The share of the decay that applies if the test finds spheres."""
+
+
+class Outcome(NamedTuple):
+    """What a step did to some tensors. It stays on the device until a user asks."""
+
+    counts: Any = None
+    """The voters that each mask kept, and all its voters: (2, tensors). None without a mask."""
+    moves: Any = None
+    """For each tensor, terms that add up to the square of its change. None if nothing moved."""

@@ -28,7 +28,7 @@ RADIUS, POINT_ROOT, TENSOR_ROOT, STEP_SIZE, DECAY, SCALE = map(tl.constexpr, ran
 BETA1, GAIN, CARRY, DIRECT, BETA2, GAIN2, EPS = map(tl.constexpr, range(6, 13))
 NORM_EPS, DELTA, INVARIANT_SHARE = map(tl.constexpr, range(13, 16))
 # A record. M is the masked update, and FAILED counts the points that fail AdamP's test.
-XX, XG, GG, XU, FAILED, XM, MM, MM_SHRUNK, KEPT, VOTERS = map(tl.constexpr, range(10))
+XX, XG, GG, XU, FAILED, XM, MM, MM_SHRUNK, KEPT, VOTERS, MOVE = map(tl.constexpr, range(11))
 
 ADAM, STEPPED = map(tl.constexpr, (plan.ADAM, plan.STEPPED))
 FLAT, SPHERE, INVARIANT = map(tl.constexpr, (plan.FLAT, plan.SPHERE, plan.INVARIANT))
@@ -288,6 +288,7 @@ def _step_tile(
             # Adding the change to x rounds less than scaling x by a number close to 1.
             y = x + (shrink * x + gain * masked)
         y = tl.where(step_size == 0, x, y)
+        _record(tl.where(inside, (y - x) * (y - x), 0.0), own + MOVE, is_point, AXIS, SPLIT)
         if RULE == STEPPED:
             tl.store(firsts, y, inside)
         else:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .linalg import is_wide, length, nonzero, ratio, tall, working_dtype
+from .linalg import is_wide, length, ratio, tall, working_dtype
 from .space import EmbeddedSpace
 
 LONGEST_STEP = 2.0
@@ -61,11 +61,12 @@ def _factors(x: Tensor, f: Tensor) -> tuple[Tensor, Tensor]:
     return (f, x) if is_wide(x) else (x, f)
 
 
-def _scaled_down(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Return `x` with the Frobenius norm 1 in the products' dtype, and the norm that it had."""
-    peak = nonzero(torch.linalg.vector_norm(x, torch.inf, (-2, -1), keepdim=True))
+def _scaled_down(x: Tensor, eps: float = 0.0) -> tuple[Tensor, Tensor]:
+    """Divide `x` by its Frobenius norm, or at least by `eps`. Also return that divisor."""
+    peak = torch.linalg.vector_norm(x, torch.inf, (-2, -1), keepdim=True)
+    peak.clamp_min_(max(eps, torch.finfo(x.dtype).tiny))
     scaled = torch.div(x, peak, out=torch.empty_like(x, dtype=product_dtype(x)))
-    norm = length(scaled, 2).clamp_min_(1)  # which only a matrix of zeros is under
+    norm = length(scaled, 2).clamp_min_(1)
     return scaled.div_(norm), peak * norm
 
 
@@ -73,9 +74,7 @@ def orthogonalized(
     x: Tensor, coefficients: tuple[float, float, float], steps: int, eps: float
 ) -> Tensor:
     """Bring the singular values near 1, by Muon's quintic. The result is in the products' dtype."""
-    (a, b, c), (x, norm) = coefficients, _scaled_down(x)
-    if eps:
-        x.mul_(norm.div_(eps).clamp_max_(1))
+    (a, b, c), (x, _) = coefficients, _scaled_down(x, eps)
     for _ in range(steps):
         gram = _gram(x)
         x = _add_product(x, *_factors(x, _add_product(gram, gram, gram, b, c)), beta=a)
@@ -189,25 +188,28 @@ def _excess(y: Tensor) -> Tensor:
     """Return the Gram matrix less I. This one product needs every digit."""
     gram = _gram(y)
     gram.diagonal(dim1=-2, dim2=-1).sub_(1)
-    return gram.to(product_dtype(y))
+    return gram
 
 
 def polar_factor(y: Tensor) -> Tensor:
     """Orthonormalize, in place, an orthonormal matrix plus a tangent step from `end_of`."""
-    y = _whitened(y, _excess(y), GREATEST_EXCESS)
-    return _whitened(y, _excess(y), 2 * RESOLUTION)  # this squares the first pass's error
+    for greatest in (GREATEST_EXCESS, 2 * RESOLUTION):  # the second pass squares the first's error
+        y = _whitened(y, _excess(y).to(product_dtype(y)), greatest)
+    return y
 
 
 def clipped(y: Tensor, step: Tensor | float) -> Tensor:
     """Cut singular values to 1, in place, after a step of at most this norm from under 1."""
-    excess = _excess(y)
+    exact = _excess(y)
+    excess = exact.to(product_dtype(y))
+    remainder = torch.sub(exact, excess, out=torch.empty_like(excess))
+    del exact
     bound = (1.01 + step) ** 2 - 1
-    bound = (
-        bound.clamp_min(1).to(excess.dtype.to_real())
-        if isinstance(bound, Tensor)
-        else max(bound, 1)
-    )
+    real = excess.dtype.to_real()
+    bound = bound.clamp_min(1).to(real) if isinstance(bound, Tensor) else max(bound, 1)
     above = _sign(excess / bound).mul_(0.5)
     above.diagonal(dim1=-2, dim2=-1).add_(0.5)
     # With the projection on both sides, its error barely touches the values under 1.
-    return _whitened(y, above.mH @ excess @ above, GREATEST_EXCESS)
+    # Their rounding would blur the tied values, were it not for the remainder.
+    excess = _add_product(above.mH @ remainder, above.mH, excess) @ above
+    return _whitened(y, excess, GREATEST_EXCESS)

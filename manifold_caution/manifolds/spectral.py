@@ -156,7 +156,7 @@ class RescaledSpace(SpectralSphereSpace):
         return torch.zeros_like(self.x[..., :1, :1], dtype=torch.bool)
 
     def retract(self, v: Tensor) -> Tensor:
-        y, radius = self.x + v, self.radius
+        y, radius = unit(self.x + v, 2), self.radius  # or the square of a long step would overflow
         top = _top_eigenvector(tall(y), self.memory.get("singular_vector"))
         self.memory["singular_vector"] = top
         return y * (radius / (tall(y) @ top.unsqueeze(-1)).norm(dim=-2, keepdim=True))

@@ -16,6 +16,8 @@ from .newton_schulz import Shortening, clipped, is_accelerated, leading_vector, 
 
 LARGEST_FACTORIZED = 128
 """Up to this shorter side, a factorization is quick on any device."""
+WELL_SCALED = 2.0
+"""Within this factor of the radius, the Gram matrix gives the nearest point to every digit."""
 TRIAL_STEP = 0.02
 """In radii. Singular values this near the bound count as on it, if the gradient presses them."""
 TIE_WIDTH = 1e-3
@@ -64,13 +66,16 @@ class BallSteps(Shortening):
         if not (is_kinked := near.sum(-1, keepdim=True) > self._always_active).any():
             return self.project(egrad)
         y, per_step = self._trial(egrad)
+        return torch.where(is_kinked, egrad + self._cut(y)[0] * per_step, self.project(egrad))
+
+    def _cut(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Return y − nearest(y) at the radius 1, and the largest singular value."""
         values, vectors = _spectrum(y)
         shares = (1 - 1 / values).clamp_min(0)
         if self._always_active:
             shares[..., -1] = 1 - 1 / values[..., -1]
         cut = tall(y) @ (vectors * shares @ vectors.mH)
-        mapped = egrad + (cut.mT if is_wide(y) else cut) * per_step
-        return torch.where(is_kinked, mapped, self.project(egrad))
+        return cut.mT if is_wide(y) else cut, values[..., -1]
 
     def _trial(self, egrad: Tensor) -> tuple[Tensor, Tensor]:
         """Return x − t·g at the radius 1, and the gradient's size for each unit of that step."""
@@ -79,11 +84,17 @@ class BallSteps(Shortening):
 
     def retract(self, v: Tensor) -> Tensor:
         if not steps_by_products(self.x):
-            return self.manifold.retr(self.x, v)
+            cut, top = self._cut((y := self.x + v) / self.radius)
+            if (top < WELL_SCALED).all() and (top > self._always_active / WELL_SCALED).all():
+                return y - cut * self.radius
+            return self._by_svd(y)
         y, top = self._nearest(*self.end_of(v))
         if self._always_active:
             self.memory["singular_vector"] = top.squeeze(-1)
         return y.mul_(self.radius)
+
+    def _by_svd(self, y: Tensor) -> Tensor:
+        return self.manifold.projx(y)
 
     def _nearest(self, y: Tensor, step: Tensor | float) -> tuple[Tensor, Tensor]:
         """Return the nearest point at the radius 1, in place, and its leading vector."""
@@ -133,10 +144,8 @@ class SphereSteps(BallSteps):
             )
         return torch.addcmul(u, q * along, v.mT, value=-1)
 
-    def retract(self, v: Tensor) -> Tensor:
-        if steps_by_products(self.x):
-            return super().retract(v)
-        return self.manifold.nearest(self.x + v, self.radius)
+    def _by_svd(self, y: Tensor) -> Tensor:
+        return self.manifold.nearest(y, self.radius)
 
     @cached_property
     def householder_frame(self) -> HouseholderFrame:

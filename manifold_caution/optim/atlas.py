@@ -260,6 +260,7 @@ class Atlas(ManifoldOptimizer):
                 buffers.restore()  # or a batch of NaN would stay in the running statistics
         if not accepted:
             trial.undo()
+            self._outcomes = [(stack, did._replace(moves=None)) for stack, did in self._outcomes]
         elif options["lookahead"] and count % options["lookahead_steps"] == 0:
             self._look_ahead(stacks, trial)
         trial.commit(self._weights)
@@ -318,7 +319,7 @@ class Atlas(ManifoldOptimizer):
                 completed(step.move(direction * (-lr * clamp), lr * self._decay(step.stack)))
             step.finish(moved=bool(lr))
         self._curvatures.follow(trial.states)
-        self._mask_counts = [(s.stack.weights, s.counts) for s in steps if s.counts is not None]
+        self._outcomes = [(step.stack, step.outcome) for step in steps]
         return clamp
 
     def _look_ahead(self, stacks: list[Stack], trial: Trial) -> None:

@@ -16,6 +16,7 @@ from ..batches import Batch, Fused, Method, Stack, make_batches
 from ..batches.targets import forms
 from ..batches.trial import try_kernel
 from ..caution import TANGENT, Mask, parse_mask
+from ..kernels.plan import Outcome
 from ..weights import masters
 from ..weights.constrain import check_agreement
 from ..weights.guards import refuse_hidden_weights, swapped_error
@@ -24,7 +25,7 @@ from ..weights.records import registry
 from ..weights.weight import Group, Weight
 from . import checkpoints
 from .curvature import Curvatures
-from .step import MaskCounts, Step, completed
+from .step import Outcomes, Step, completed
 
 Closure = Callable[[], Any]
 Selection = Callable[[list[Tensor]], list[Any]]
@@ -42,7 +43,7 @@ class ManifoldOptimizer(checkpoints.Checkpointed):
     """
 
     _keeps_constraints = True
-    _mask_counts: Sequence[MaskCounts] = ()
+    _outcomes: Sequence[tuple[Batch, Outcome]] = ()
     _curvatures: Curvatures
     _plans: dict[str, tuple[Any, list[Batch]]]
     """For each name, all that the last plan depended on, and that plan."""
@@ -75,9 +76,20 @@ class ManifoldOptimizer(checkpoints.Checkpointed):
         return {w.param: float(c[0] / c[1]) if c[1] else float("nan") for w, c in self._counts()}
 
     def _counts(self) -> Iterator[tuple[Weight, np.ndarray]]:
-        for weights, counts in self._mask_counts:
-            on_host = np.array(counts.tolist()).reshape(2, -1)
-            yield from zip(weights, on_host.T, strict=True)
+        for batch, (counts, _) in self._outcomes:
+            if counts is not None:
+                on_host = np.array(counts.tolist()).reshape(2, -1)
+                yield from zip(batch.weights, on_host.T, strict=True)
+
+    def _step_lengths(self) -> dict[Tensor, float]:
+        """Return the norm of each parameter's change in the last step, if it had a gradient."""
+        lengths: dict[Tensor, float] = {}
+        for batch, (_, moves) in self._outcomes:
+            terms = np.zeros(len(batch.params)) if moves is None else moves
+            squares = torch.stack([torch.as_tensor(own).sum() for own in terms])
+            squares = batch.shards.sum([squares])[0] if batch.shards else squares
+            lengths.update(zip(batch.params, squares.sqrt().tolist(), strict=True))
+        return lengths
 
     # The step.
 
@@ -94,10 +106,10 @@ class ManifoldOptimizer(checkpoints.Checkpointed):
             batches = self._plan()
             self._curvatures.begin()
             self._curvatures.complete_gradients()
-            self._mask_counts = self._step_batches(batches)
+            self._outcomes = self._step_batches(batches)
             self._curvatures.follow(self.state)
 
-    def _step_batches(self, batches: list[Batch]) -> list[MaskCounts]:
+    def _step_batches(self, batches: list[Batch]) -> Outcomes:
         raise NotImplementedError
 
     def _method(self, group: Group) -> Method:

@@ -19,7 +19,7 @@ from ..weights.weight import Group
 from .base import ManifoldOptimizer
 from .combined import Combined
 from .inner import is_torch_rule, prepared
-from .step import MaskCounts, run_steps
+from .step import Outcomes, run_steps
 from .wrapped import Loan, RowsLoan
 
 _DECOUPLED = (torch.optim.AdamW, torch.optim.Adafactor, torch.optim.Muon)
@@ -179,7 +179,7 @@ class Cautious(ManifoldOptimizer):
         inner = torch.optim.AdamW([param], LR, eps=1e-3, weight_decay=0.1)
         return Cautious(inner, group["mask"], fused=fused and self.fused)
 
-    def _step_batches(self, batches: list[Batch]) -> list[MaskCounts]:
+    def _step_batches(self, batches: list[Batch]) -> Outcomes:
         loans = list(map(self._lend, batches))
         try:
             with ExitStack() as stack:
@@ -187,14 +187,14 @@ class Cautious(ManifoldOptimizer):
                     own = {id(group) for group in member.param_groups}
                     stack.enter_context(prepared(member, [x for x in loans if id(x.group) in own]))
                 step_without_hooks(self.base)
-            mask_counts = run_steps((loan.batch, loan.settle()) for loan in loans)
+            outcomes = run_steps((loan.batch, loan.settle()) for loan in loans)
         except BaseException:
             for loan in loans:
                 loan.undo()
             raise
         for loan in loans:
             loan.finish()
-        return mask_counts
+        return outcomes
 
     def _lend(self, batch: Batch) -> Loan:
         group, decay = batch.group, self._decay(batch)

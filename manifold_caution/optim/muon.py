@@ -74,6 +74,9 @@ def _stays_bounded(coefficients: tuple[float, ...], steps: int) -> bool:
 
 
 class MuonStep(RelativeStep):
+    def _sums_gradients(self) -> bool:
+        return True
+
     def _retraction(self) -> str | None:
         """The polar one treats all columns alike, as the update does, and is made of products."""
         geometry = self.stack.manifold.geometry

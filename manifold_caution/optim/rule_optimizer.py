@@ -22,7 +22,7 @@ from ..weights.layouts import Summing
 from ..weights.weight import Group
 from .base import ManifoldOptimizer
 from .invariance import InvariantStep
-from .step import MaskCounts, RelativeStep, Step, run_steps, start_state
+from .step import Outcomes, RelativeStep, Step, run_steps, start_state
 
 _RESERVED = ("params", "lr", "weight_decay", "mask", "maximize", "fused", "caution", "manifold")
 
@@ -107,7 +107,7 @@ class RuleOptimizer(ManifoldOptimizer):
         twin._start([param], options, fused and group["fused"])
         return twin
 
-    def _step_batches(self, batches: list[Batch]) -> list[MaskCounts]:
+    def _step_batches(self, batches: list[Batch]) -> Outcomes:
         return run_steps(step for batch in batches for step in self._steps(batch))
 
     def _steps(self, batch: Batch) -> Iterator[tuple[Batch, Summing[Any]]]:

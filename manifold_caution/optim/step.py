@@ -11,19 +11,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import mse_loss
 
 from .._private import foreach, version
 from ..batches import Batch, Stack, Tensors
 from ..caution import CautiousStep, Rule, State
-from ..manifolds.linalg import dot
+from ..kernels.plan import Outcome
+from ..manifolds.linalg import dot, from_real_view, real_view
 from ..weights import masters
 from ..weights.layouts import Result, Summing
 from ..weights.padding import keep_padding, padding_mask
-from ..weights.weight import Weight
 
-MaskCounts = tuple[list[Weight], Any]
-"""Some weights, and for each the voters that its mask kept and all its voters: (2, weights)."""
+Outcomes = list[tuple[Batch, Outcome]]
 
+HEADROOM = 2.0**28
+"""A matrix's gradient is cut to this far under the largest number, so that no product overflows."""
 WARM_START = "warm_start."
 """What comes before a warm start's name in the optimizer's state."""
 _UNPREFIXED = "singular_vector"  # its name in format 1, which distributed checkpoints look for
@@ -41,12 +43,13 @@ class Step:
         x = stack.see(self.values)
         self.space = stack.manifold.stepping_at(x, self._retraction(), self._warm_starts())
         self.counts: Tensor | None = None
+        self._moves: Tensor | None = None
         self._is_delivered = False
 
     def take(
         self, rule: Rule, grads: Tensors, lr: float, decay: float, cautious_decay: bool = False
-    ) -> Summing[Tensor | None]:
-        """Take the whole step, and return the mask's counts."""
+    ) -> Summing[Outcome]:
+        """Take the whole step."""
         self.set_gradients(grads)
         update = self.propose(rule)
         decays = agrees(update, self.space.x) if cautious_decay and decay else None
@@ -55,10 +58,18 @@ class Step:
         if lr:
             yield from self.move(update, lr * decay, decays)
         self.finish(moved=bool(lr))
-        return self.counts
+        return self.outcome
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome(self.counts, self._moves)
 
     def set_gradients(self, grads: Tensors) -> None:
         self.grad = self.stack.see(grads)
+        if self._sums_gradients():
+            parts, most = real_view(self.grad), torch.finfo(self.grad.dtype).max / HEADROOM
+            # Zero times an infinite entry is NaN, so that one still shows in the weight.
+            self.grad = from_real_view(parts.clamp(-most, most).add_(parts, alpha=0), self.grad)
         self.covector = self._covector()
 
     @property
@@ -125,16 +136,19 @@ class Step:
             point = torch.where(decays, self.space.decayed(point.clone(), decay), point)
         elif decay:
             point = self.space.decayed(point, decay)
-        self.stack.write(self.values, (yield from self._settled(point)))
+        point = yield from self._settled(point)
+        squares = mse_loss(real_view(point), real_view(self.space.x), reduction="none")
+        self._moves = self.stack.parts.total(squares).view(-1)
+        self.stack.write(self.values, point)
         self._deliver()
 
     def _deliver(self) -> None:
-        """Hand any other processes their results, with the warm starts and the mask's counts."""
+        """Hand any other processes their results, with the warm starts and the outcome."""
         if not self._is_delivered:
-            memory, counts = self.space.memory, [] if self.counts is None else [self.counts.t()]
-            found = self.stack.deliver(*memory.values(), *counts)
-            memory.update(zip(list(memory), found, strict=False))
-            self.counts, self._is_delivered = found[-1].t() if counts else None, True
+            memory, counts = self.space.memory, None if self.counts is None else self.counts.t()
+            *starts, counts, self._moves = self.stack.deliver(*memory.values(), counts, self._moves)
+            memory.update(zip(list(memory), starts, strict=True))
+            self.counts, self._is_delivered = None if counts is None else counts.t(), True
 
     def finish(self, moved: bool) -> None:
         """Keep the warm starts, and round any master copies into their weights."""
@@ -143,7 +157,10 @@ class Step:
             self._put(key if key == _UNPREFIXED else WARM_START + key, self.stack.separated(kept))
         masters.write_back(self.stack.weights, self.values, self.states, moved)
 
-    # Muon's step changes these two, and AdamP's the next three.
+    # Muon's step changes these three, and AdamP's the next three.
+
+    def _sums_gradients(self) -> bool:
+        return self.stack.manifold.ndim >= 2 and not self.stack.weights[0].is_flat
 
     def _retraction(self) -> str | None:
         return None
@@ -227,8 +244,8 @@ def completed(step: Summing[Result]) -> Result:
         return end.value
 
 
-def run_steps(steps: Iterable[tuple[Batch, Summing[Any]]]) -> list[MaskCounts]:
-    """Run each (batch, step), and return the masks' counts.
+def run_steps(steps: Iterable[tuple[Batch, Summing[Outcome]]]) -> Outcomes:
+    """Run each (batch, step).
 
     A step of whole weights ends before the next begins. Those of shards go in lockstep.
     """
@@ -240,11 +257,11 @@ def run_steps(steps: Iterable[tuple[Batch, Summing[Any]]]) -> list[MaskCounts]:
             sums = step.send(sums)
             waiting[batch.shards, sums.device].append((batch, step, sums))
         except StopIteration as end:
-            found.append((batch.weights, end.value))
+            found.append((batch, end.value))
 
     for batch, step in steps:
         if batch.shards is None:
-            found.append((batch.weights, completed(step)))
+            found.append((batch, completed(step)))
         else:
             resume(batch, step, None)
     while waiting:
@@ -252,4 +269,4 @@ def run_steps(steps: Iterable[tuple[Batch, Summing[Any]]]) -> list[MaskCounts]:
         batches, paused, parts = zip(*waiting.pop(key), strict=True)
         for resumed in zip(batches, paused, shards.sum(parts), strict=True):
             resume(*resumed)
-    return [(weights, counts) for weights, counts in found if counts is not None]
+    return found

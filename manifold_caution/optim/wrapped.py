@@ -13,7 +13,7 @@ from torch import Tensor
 from .._private import foreach
 from ..batches import Batch, Fused, Stack, Tensors
 from ..caution import Rule, State
-from ..kernels.plan import Rates
+from ..kernels.plan import Outcome, Rates
 from ..manifolds import TangentSpace
 from ..weights import masters
 from ..weights.layouts import Layout, Summing, rows_view
@@ -128,10 +128,11 @@ class Loan:
     def undo(self) -> None:
         self._write(self._before)
 
-    def settle(self) -> Summing[Any]:
-        """Replace the inner optimizer's step by the cautious one, and return the masks' counts."""
+    def settle(self) -> Summing[Outcome]:
+        """Replace the inner optimizer's step by the cautious one."""
         if not self._moves:
-            return self.undo()
+            self.undo()
+            return Outcome()
         if isinstance(self.batch, Fused):
             rates = Rates(self._lr, self._decay)
             return (yield from self.batch.mask_step(self._before, self.tensors, self._grads, rates))
@@ -141,7 +142,7 @@ class Loan:
         step.values = self._values
         displacement = yield from step.direction(step.propose(rule), -1.0)
         yield from step.move(displacement, self._decay and self._decay * float(self._lr))
-        return step.counts
+        return step.outcome
 
     def _second_moment(self) -> Tensor | None:
         """Return it for a metric that has no frame, under which a weight steps alone."""
@@ -195,18 +196,18 @@ class RowsLoan(Loan):
     def _write(self, values: Tensors) -> None:
         self.tensors[0].index_copy_(0, self._rows, values[0])
 
-    def settle(self) -> Summing[Any]:
+    def settle(self) -> Summing[Outcome]:
         if not len(self._rows):
-            return None
+            return Outcome()
         self._values = [self._part_of(self.tensors[0])]
         if isinstance(self._whole, Fused) and self._moves:
             tensors = self._before[0], self._values[0], self._grads[0]
-            counts = yield from self._whole.mask_rows(*tensors, Rates(self._lr, self._decay))
+            outcome = yield from self._whole.mask_rows(*tensors, Rates(self._lr, self._decay))
         else:
-            counts = yield from super().settle()
+            outcome = yield from super().settle()
         if self._moves:
             self._write(self._values)
-        return counts
+        return outcome
 
     def _part_of(self, tensor: Tensor) -> Tensor:
         return tensor.index_select(0, self._rows)

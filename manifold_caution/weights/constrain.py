@@ -1,8 +1,9 @@
 """Put a module's weights on manifolds, look at them there, and take them off."""
 
+import math
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
-from typing import NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import geoopt
 import torch
@@ -22,6 +23,8 @@ from .records import ATTRIBUTE, Constraint, anchored, records_in, registry, shar
 from .views import View, default_view, traced_view
 
 Module = TypeVar("Module", bound=nn.Module)
+Aim = Literal["nearest", "start", "resume"]
+"""Where a weight is moved. To resume is to start, unless it is within its manifold's tolerance."""
 
 
 class Target(NamedTuple):
@@ -32,12 +35,13 @@ class Target(NamedTuple):
     manifold: geoopt.Manifold
     view: View
     padding_row: int | None = None
+    moved: float = math.nan
 
 
 def constrain(
     module: Module,
     names: Names | None = None,
-    manifold: geoopt.Manifold | None = None,
+    manifold: geoopt.Manifold | Callable[[Tensor], geoopt.Manifold] | None = None,
     *,
     view: Callable[[Tensor], Tensor] | None = None,
 ) -> Module:
@@ -52,9 +56,10 @@ def constrain(
         module: The module, which is changed in place and returned.
         names: A parameter's name, such as "encoder.proj.weight", a pattern such as
             "blocks.*.mlp.*.weight", or a list of those. A `*` matches dots too.
-        manifold: Any manifold. It replaces an earlier constraint on these parameters. Without it,
-            each must be a `geoopt.ManifoldParameter`, whose own manifold is recorded, so that it
-            survives sharding and `assign=True`. `constrain(module)` does that for all of them.
+        manifold: Any manifold, or a function that returns one for each weight, as for a radius
+            that depends on the shape. It replaces an earlier constraint on these parameters.
+            Without it, each must be a `geoopt.ManifoldParameter`, whose own manifold is recorded,
+            so that it survives sharding and `assign=True`. `constrain(module)` does that for all.
         view: A function that only reshapes and permutes a weight, into what the manifold is to
             see, such as `lambda w: w.T`. Leading axes of its result are copies of the manifold.
             Without it, a convolution is seen as the matrix (outputs, everything else), and any
@@ -65,10 +70,12 @@ def constrain(
     found = _manifold_parameters(module) if names is None else find(module, names)
     holders = shared_with([(place.owner, place.leaf) for place in found])
     traced: dict[torch.Size, View] = {}
-    targets = []
+    manifolds: dict[int, geoopt.Manifold] = {}
+    choices = []
     for place in found:
-        chosen = _manifold_for(place, manifold)
-        cautious, shape = as_cautious(chosen), place.param.shape
+        if id(place.param) not in manifolds:
+            manifolds[id(place.param)] = _manifold_for(place, manifold)
+        cautious, shape = as_cautious(chosen := manifolds[id(place.param)]), place.param.shape
         if view is not None:
             seen = traced[shape] = traced.get(shape) or traced_view(view, shape, place.path)
         elif (
@@ -79,14 +86,29 @@ def constrain(
             seen = View.reshaping(shape, shape)
         else:
             seen = default_view(place.owner, place.leaf, shape, place.path)
+        choices.append((chosen, seen))
+    put_on(module, found, holders, choices, "start")
+    return module
+
+
+def put_on(
+    module: nn.Module,
+    found: list[Place],
+    holders: list[tuple[nn.Module, str]],
+    choices: list[tuple[geoopt.Manifold, View]],
+    aim: Aim,
+) -> None:
+    """Give each place its manifold and view, and record them on all the parameter's `holders`."""
+    targets = []
+    for place, choice in zip(found, choices, strict=True):
         padding = getattr(place.owner, "padding_idx", None) if place.leaf == "weight" else None
-        targets.append(Target(place.path, place.param, chosen, seen, padding))
+        targets.append(Target(place.path, place.param, *choice, padding))
     _check_ties(found, targets)
-    _move_onto(targets, is_start=True)
     records = {}
-    for (path, owner, leaf), (_, param, chosen, seen, _) in zip(found, targets, strict=True):
-        record = Constraint.put(owner, leaf, path=path, tensor=param, manifold=chosen, view=seen)
-        records[id(param)] = record
+    for (path, owner, leaf), target in zip(found, _move_onto(targets, aim), strict=True):
+        state = {"manifold": target.manifold, "view": target.view, "moved": target.moved}
+        record = Constraint.put(owner, leaf, path=path, tensor=target.param, **state)
+        records[id(target.param)] = record
         detached = curvatures.detach(owner, leaf)
         curvatures.attach(module, record)
         curvatures.reattach(detached, module)
@@ -94,7 +116,6 @@ def constrain(
         own, param = vars(owner).get(ATTRIBUTE, {}).get(leaf), own_parameters(owner)[leaf]
         if own is None or not own.is_named:
             records[id(param)].extend_to(owner, leaf, param)
-    return module
 
 
 def _manifold_parameters(module: nn.Module) -> list[Place]:
@@ -108,10 +129,14 @@ def _manifold_parameters(module: nn.Module) -> list[Place]:
     return found
 
 
-def _manifold_for(place: Place, manifold: geoopt.Manifold | None) -> geoopt.Manifold:
+def _manifold_for(place: Place, manifold: Any) -> geoopt.Manifold:
     param, name = place.param, place.path
     if nn.parameter.is_lazy(param):
         raise ValueError(f"{name} has no shape yet. Run the lazy module once, then constrain it.")
+    if callable(manifold) and not isinstance(manifold, nn.Module | type):
+        manifold = manifold(param.detach())
+        expected = "a manifold, such as Sphere()"
+        require(isinstance(manifold, geoopt.Manifold), f"The result for {name}", manifold, expected)
     if not isinstance(param, geoopt.ManifoldParameter):
         if manifold is None:
             raise TypeError(
@@ -131,7 +156,7 @@ def _check_ties(found: list[Place], targets: list[Target]) -> None:
     replaced = {(id(place.owner), place.leaf) for place in found}
     # Listing every record for each new weight would take quadratic time.
     by_tensor = registry.by_tensor() if any(anchored(t.param) for t in targets) else {}
-    for name, param, manifold, view, _ in targets:
+    for name, param, manifold, view, *_ in targets:
         for other in by_tensor.get(id(param), []):
             if other.is_named and (id(other.module()), other.name) not in replaced:
                 check_agreement(name, manifold, view, other, param)
@@ -148,41 +173,45 @@ def check_agreement(
         )
 
 
-def _move_onto(targets: list[Target], is_start: bool) -> None:
-    """Move all the parameters to their nearest points, or none of them."""
+def _move_onto(targets: list[Target], aim: Aim) -> list[Target]:
+    """Move all the parameters, or none of them. Return the targets with how far they moved."""
     with geometry_settings():
-        moved = [(target.param, _nearest(target, is_start)) for target in targets]
-        for param, value in moved:
+        found = [_nearest(target, aim) for target in targets]
+        for target, (value, _) in zip(targets, found, strict=True):
             if value is not None:
-                param.copy_(value)
+                target.param.copy_(value)
+    return [t._replace(moved=moved) for t, (_, moved) in zip(targets, found, strict=True)]
 
 
-def _nearest(target: Target, is_start: bool) -> Tensor | None:
-    """Return the parameter's nearest point, or None if it is there already."""
-    name, param, given, view, row = target
+def _nearest(target: Target, aim: Aim) -> tuple[Tensor | None, float]:
+    """Return the parameter's new value, or None if it is there already, and the relative move."""
+    name, param, given, view, row, _ = target
     manifold, layout = as_cautious(given), whole_layout(param, view)
     x = layout.unwrap(param.detach()).to(working_dtype(param.dtype))
     manifold.check_form(x, name)
     if x.is_meta or not x.numel():
-        return None
+        return None, math.nan
     if not all_finite(x):
         raise ValueError(f"{name} has NaN or infinite entries. Initialise it, then constrain it.")
     padding = padding_mask(view, row, manifold.ndim, x)
     if row is None:  # a padding row is no point, and need not suit a user's methods
         manifold.check_definition(x, name)
     rounding = max(8 * torch.finfo(x.dtype).eps, torch.finfo(param.dtype).eps / 2)
-    if manifold.defect(x).max() <= rounding:
+    if manifold.defect(x).max() <= (
+        manifold.allowance(param.dtype) if aim == "resume" else rounding
+    ):
         check_padding(manifold, x, name, padding)
-        return None
+        return None, 0.0
     cure = "It has no nearest point there: initialise it to other values."
     if manifold.ndim >= 2:  # a zero among a sphere's rows is padding, but a zero matrix is not
         manifold.geometry.check_start(x, name)
-    nearest = manifold.placed(x) if is_start else manifold.projx(x)
+    nearest = manifold.projx(x) if aim == "nearest" else manifold.placed(x)
     if padding is not None and nearest[padding].abs().max() < 1e-4 and not x[padding].any():
         nearest[padding] = 0  # rounding noise, which Adam would blow up
     manifold.check(nearest, name, cure)
     check_padding(manifold, nearest, name, padding)
-    return layout.wrap(manifold.rounded(nearest, param.dtype))
+    moved = float((nearest - x).norm() / x.norm())
+    return layout.wrap(manifold.rounded(nearest, param.dtype)), moved
 
 
 def project(module: Module) -> Module:
@@ -191,7 +220,7 @@ def project(module: Module) -> Module:
     Call it after averaging weights, as EMA and SWA do, or after loading some that were trained
     without the constraint. The module is changed in place and returned.
     """
-    _move_onto(list(_constrained(module)), is_start=False)
+    _move_onto(list(constrained_weights(module)), "nearest")
     # A constrained module may have been given another module's weight.
     by_tensor = registry.by_tensor()
     for _, owner, leaf in places(module):
@@ -236,7 +265,7 @@ def unconstrain(module: Module, names: Names | None = None) -> Module:
 
 def constraints(module: nn.Module) -> dict[str, geoopt.Manifold]:
     """Return the manifold of each constrained parameter and `ManifoldParameter`, by name."""
-    return {target.name: target.manifold for target in _constrained(module)}
+    return {target.name: target.manifold for target in constrained_weights(module)}
 
 
 def violations(module: nn.Module) -> dict[str, float]:
@@ -245,15 +274,17 @@ def violations(module: nn.Module) -> dict[str, float]:
     The figure is relative: `|‖x‖ / radius − 1|` for the worst point on a Sphere, the same for σ₁ on
     a SpectralSphere, and the largest entry of `|XᵀX − I|` on Stiefel and Grassmann.
     """
-    report = {}
+    return {target.name: violation(target) for target in constrained_weights(module)}
+
+
+def violation(target: Target) -> float:
+    param = target.param.detach()
     with geometry_settings():
-        for name, param, manifold, view, _ in _constrained(module):
-            x = whole_layout(param, view).unwrap(param.detach()).to(working_dtype(param.dtype))
-            report[name] = float(as_cautious(manifold).defect(x).max() if all_finite(x) else "nan")
-    return report
+        x = whole_layout(param, target.view).unwrap(param).to(working_dtype(param.dtype))
+        return float(as_cautious(target.manifold).defect(x).max() if all_finite(x) else "nan")
 
 
-def _constrained(module: nn.Module) -> Iterator[Target]:
+def constrained_weights(module: nn.Module) -> Iterator[Target]:
     require_module(module)
     for record in records_in(module):
         if record.is_orphan:
@@ -262,6 +293,7 @@ def _constrained(module: nn.Module) -> Iterator[Target]:
     for name, param in module.named_parameters():
         if id(param) in by_tensor:
             record = by_tensor[id(param)][0]
-            yield Target(name, param, record.manifold, record.view(param), record.padding_row)
+            view = record.view(param)
+            yield Target(name, param, record.manifold, view, record.padding_row, record.moved)
         elif isinstance(param, geoopt.ManifoldParameter):
             yield Target(name, param, param.manifold, View.reshaping(param.shape, param.shape))

@@ -23,6 +23,11 @@ def attach(module: nn.Module, record: Constraint) -> None:
             manifold.register_load_state_dict_pre_hook(_default_to_present)
 
 
+def is_attached(path: str) -> bool:
+    """Whether a submodule is there only because of `attach`."""
+    return any(name.endswith(_MANIFOLD) for name in path.split("."))
+
+
 def detach(owner: nn.Module | None, leaf: str) -> set[Tensor]:
     """Undo `attach`, and return the parameters that the owner has lost."""
     held = None if owner is None else own_modules(owner).get(leaf + _MANIFOLD)

@@ -6,6 +6,7 @@ record in the process is also listed here, weakly, and a tensor is looked up by 
 """
 
 import gc
+import math
 import sys
 import weakref
 from collections import OrderedDict
@@ -46,6 +47,7 @@ class Constraint:
         path: The name by which the user knows it.
         manifold: The manifold.
         is_named: Whether the user named it to `constrain`. If not, it is tied to one that they did.
+        moved: How far `constrain` moved the parameter, as a share of the norm that it had.
     """
 
     def __init__(self, **state: Any) -> None:
@@ -55,6 +57,7 @@ class Constraint:
         # The view is plain data, so that its class may move.
         view = None if self._view is None else tuple(self._view)
         state = {"module": self.module(), "name": self.name, "path": self.path, "view": view}
+        state["moved"] = self.moved
         return state | {"manifold": self.manifold, "tensor": self.tensor, "is_named": self.is_named}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -66,6 +69,7 @@ class Constraint:
         self.manifold: geoopt.Manifold = state["manifold"]
         self._view = view and View(*view)  # format 1 has none
         self.is_named: bool = state.get("is_named", True)
+        self.moved: float = state.get("moved", math.nan)
         self._anchor: Callable[[], Anchor | None] = lambda: None
         if tensor is not None:
             self.anchor_to(tensor)
@@ -85,7 +89,7 @@ class Constraint:
     def extend_to(self, module: nn.Module, name: str, tensor: Tensor) -> None:
         """Record this constraint on another module that holds the same `tensor`."""
         state = {"manifold": self.manifold, "view": self._view, "tensor": tensor}
-        self.put(module, name, **state, is_named=False)
+        self.put(module, name, **state, is_named=False, moved=self.moved)
 
     def anchor_to(self, tensor: Any) -> None:
         present = getattr(getattr(tensor, "_constraint_anchor", None), "record", self)

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from datetime import timedelta
+from functools import partial
 from unittest.mock import patch
 
 import geoopt
@@ -26,6 +27,9 @@ pytestmark = pytest.mark.filterwarnings("ignore")  # torch's advice on loading i
 
 F64 = torch.float64
 VARIANTS = OPTIMIZERS | {
+    "Muon": mc.Muon,
+    "Muon, masked": lambda p: mc.Muon(p, mask="tangent", cautious_decay=True),
+    "AdamW, relative": lambda p: mc.AdamW(p, 1e-2, relative=True),
     "AdamP, householder": lambda p: mc.AdamP(p, 1e-2, mask="householder"),
     "AdamW, vector": lambda p: mc.AdamW(p, 1e-2, mask="vector"),
     "Cautious(SGD)": wrapped(torch.optim.SGD, lr=1e-2, momentum=0.9, weight_decay=0.1),
@@ -129,6 +133,46 @@ def under_fsdp1(use_orig_params):
     return error_of(lambda: mc.AdamW(FullyShardedDataParallel(model, **options).parameters()))
 
 
+def step_lengths(model, optimizer):
+    return [row["step"] for row in mc.report(model, optimizer).values()]
+
+
+DEALT = {
+    "Muon, plain": (mc.Muon, None),
+    "Muon, Hyperball": (mc.Muon, mc.Sphere(None, 2)),
+    "Muon, clip": (partial(mc.Muon, mask="tangent"), mc.SpectralSphere(None)),
+    "Muon, Stiefel": (mc.Muon, mc.Stiefel()),
+    "AdamW, Stiefel": (VARIANTS["AdamW"], mc.Stiefel()),
+    "SGDP, ball": (VARIANTS["SGDP"], mc.SpectralBall(0.5)),
+    "Cautious, clip": (VARIANTS["Cautious"], mc.SpectralSphere()),
+}
+
+
+def deep_model(name, seed=0):
+    """Seven like matrices of seven rows, so that neither divides between two processes."""
+    torch.manual_seed(seed)
+    model = nn.Sequential(*(nn.Linear(7 if k else 6, 7) for k in range(8)), nn.Linear(7, 1))
+    make, manifold = DEALT[name]
+    model = mc.constrain(model.double(), "[1-7].weight", manifold or mc.Euclidean())
+    return model, make
+
+
+def dealt_steps(name, rows, folder):
+    """Return the weights, the steps' lengths, and one step's messages and whole matrices."""
+    model, make = deep_model(name)
+    optimizer = make(sharded(model).parameters())
+    train(model, optimizer, range(3), rows)
+    dcp.save(checkpoint(model, optimizer), checkpoint_id=f"{folder}/dealt {name}")
+    with (
+        patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange,
+        patch.object(Step, "propose", autospec=True, side_effect=Step.propose) as propose,
+    ):
+        train(model, optimizer, [3], rows)
+    shapes = [call.args[0].space.x.shape for call in propose.call_args_list]
+    matrices = sum(shape[:-2].numel() for shape in shapes if shape[-2:] == (7, 7))
+    return whole(model), step_lengths(model, optimizer), exchange.call_count, matrices
+
+
 def work(rank, folder):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=60), 2, rank)
@@ -146,6 +190,7 @@ def work(rank, folder):
             restore(again, resumed_opt, f"{folder}/{way} {name}")
             train(again, resumed_opt, range(4, 8), rows)
             found[way, name] = whole(model), whole(resumed), opt.kept_share
+            found[way, name, "steps"] = step_lengths(model, opt)
 
     for name in ("Adafactor", "Muon"):
         model = sharded(
@@ -176,6 +221,8 @@ def work(rank, folder):
         found["columns", name] = whole(model)
         found["messages", name] = [count_messages(name, depth, rows) for depth in (2, 6)]
         found["kernels", name] = in_kernels(name, rows)
+    for name in DEALT:
+        found["dealt", name] = dealt_steps(name, rows, folder)
     found["FSDP1"] = [under_fsdp1(use_orig_params) for use_orig_params in (False, True)]
     model = nn.Sequential(nn.Linear(6, 1))
     model[0].weight = geoopt.ManifoldParameter(mc.Sphere().random(1, 6).data, mc.Sphere())
@@ -231,6 +278,7 @@ def test_two_processes_equal_one_and_resume_at_either_world_size(way, name, rank
     straight, from_checkpoint, kept_share = ranks[0][way, name]
     assert_close(straight, alone.state_dict(), rtol=0, atol=1e-9)
     assert kept_share == pytest.approx(opt.kept_share)
+    assert ranks[1][way, name, "steps"] == pytest.approx(step_lengths(alone, opt))
     assert_identical(ranks[1][way, name][0], straight)
     assert_identical(from_checkpoint, straight)
     restore(resumed, resumed_opt, folder / f"{way} {name}")
@@ -262,6 +310,20 @@ def test_the_triton_kernel_steps_uneven_and_empty_shards(name, ranks):
     train(alone, optimizer := KINDS[name](alone.parameters(), fused=False), range(3))
     expected = alone.state_dict(), optimizer.kept_share
     assert_close(ranks[0]["kernels", name], expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", DEALT)
+def test_each_process_steps_half_of_the_whole_matrices_and_one_can_resume(name, ranks, folder):
+    (alone, make), (resumed, _) = deep_model(name), deep_model(name, seed=1)
+    train(alone, optimizer := make(alone.parameters()), range(4))
+    restore(resumed, again := make(resumed.parameters()), folder / f"dealt {name}")
+    train(resumed, again, [3])
+    assert_close(resumed.state_dict(), alone.state_dict(), rtol=0, atol=1e-9)
+    for weights, lengths, exchanges, matrices in (found["dealt", name] for found in ranks):
+        assert_close(weights, alone.state_dict(), rtol=0, atol=1e-9)
+        assert lengths == pytest.approx(step_lengths(alone, optimizer))
+        # Cautious also sends the gradients that it feeds, and the inner optimizer's result.
+        assert (exchanges, matrices) == (5 if name.startswith("Cautious") else 2, 4)
 
 
 def test_a_flat_parameter_of_fsdp1_is_refused_with_the_weights_name(ranks):

@@ -15,7 +15,7 @@ from tests.optim.helpers import OPTIMIZERS, assert_identical, batch, muon_and_ad
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # the libraries' own advice and deprecations
 every_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
-BUILDERS = OPTIMIZERS | {"Muon and AdamW": muon_and_adamw}
+BUILDERS = OPTIMIZERS | {"Muon and AdamW": muon_and_adamw, "Muon": mc.Muon}
 
 
 class Regression(lightning.LightningModule):

@@ -56,11 +56,11 @@ def gradient(geometry, p):
 
 
 def run(kind, geometry, mask, shape, fused, dtype=torch.float64, steps=3, **placement):
-    """Return the weight, the optimizer's state and the share kept, after a few steps."""
+    """Return the weight, the optimizer's state, the share kept and the last step's length."""
     torch.manual_seed(0)
     p = weight(geometry, shape, dtype, **placement)
     opt = KINDS[kind]([p], mask=mask, fused=fused)
     for _ in range(steps):
         p.grad = gradient(geometry, p)
         opt.step()
-    return p.detach(), opt.state_dict()["state"], opt.kept_share
+    return p.detach(), opt.state_dict()["state"], opt.kept_share, opt._step_lengths()[p]

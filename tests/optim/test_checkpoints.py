@@ -26,10 +26,7 @@ def test_state_dicts_load_whole_and_carry_on(name):
     opt.load_state_dict(copy.deepcopy(saved["optimizer"]))
     assert_identical(opt.state_dict()["state"], saved["optimizer"]["state"])
     train(model, opt, range(5, 10))
-    now, then, key = model.state_dict(), saved["five steps later"], "layers.contraction.weight"
-    # That release stepped on the spectral ball's tangent cone, and not by the gradient mapping.
-    assert_close(now.pop(key), then.pop(key), rtol=0, atol=0.05)
-    assert_close(now, then)
+    assert_close(model.state_dict(), saved["five steps later"])
 
 
 def from_state_dicts(name):

@@ -61,6 +61,7 @@ class Regression(NamedTuple):
     name: str
     starts: np.ndarray
     certified: np.ndarray
+    deviations: np.ndarray
     x: np.ndarray
     y: np.ndarray
 
@@ -81,7 +82,9 @@ def read(path: Path) -> Regression:
     values = np.loadtxt(re.findall(r"^\s*b\d+\s*=(.*)$", text, re.MULTILINE))
     y, *x = np.loadtxt(text.rsplit("Data:", 1)[1].splitlines()[1:], unpack=True)
     y = np.log(y) if path.stem == "Nelson" else y.copy()
-    return Regression(path.stem, values[:, :2].T.copy(), values[:, 2], np.squeeze(x), y)
+    return Regression(
+        path.stem, values[:, :2].T.copy(), values[:, 2], values[:, 3], np.squeeze(x), y
+    )
 
 
 SOLVERS = {

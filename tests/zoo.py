@@ -161,6 +161,15 @@ def is_positive(x, _):
     return (x <= 0) + 0 * x
 
 
+def is_rigid_motion(x, start):
+    last_row = (x[..., -1, :] - torch.eye(x.shape[-1])[-1]).abs().amax(-1, keepdim=True)
+    return is_rotation(x[..., :-1, :-1], start) + last_row
+
+
+def is_stochastic(*axes):
+    return lambda x, _: sum((x.sum(axis) - 1).abs() for axis in axes) + (x <= 0).any()
+
+
 def in_product(x, start):
     stiefel = singular_values_are(1)(x[..., :6].unflatten(-1, (3, 2)), start).amax(-1)
     return stiefel + on_hyperboloid(1)(x[..., 6:9], start).abs()
@@ -250,6 +259,12 @@ OURS = {
     "grassmann-wide": Case(mc.Grassmann(), (2, 6), _ORTHONORMAL),
     "grassmann-complex": Case(mc.Grassmann(), (5, 2), _ORTHONORMAL, True),
     "rotations": Case(mc.Rotations(), (4, 4), is_rotation),
+    "rigid-motions": Case(mc.RigidMotions(), (4, 4), is_rigid_motion),
+    "positive": Case(mc.Positive(), (5,), is_positive, draw=exponential),
+    "probabilities": Case(mc.Probabilities(), (6,), is_stochastic(-1), draw=exponential),
+    "doubly-stochastic": Case(
+        mc.DoublyStochastic(), (4, 4), is_stochastic(-1, -2), draw=exponential
+    ),
     "positive-definite": Case(
         mc.PositiveDefinite(), (3, 3), is_positive_definite, draw=matrix_exponential
     ),
@@ -287,6 +302,9 @@ ALL = OURS | {
     "geoopt-lorentz": Case(geoopt.Lorentz(2.0), (4,), on_hyperboloid(2)),
     "geoopt-spd": Case(
         geoopt.SymmetricPositiveDefinite(), (3, 3), is_positive_definite, draw=matrix_exponential
+    ),
+    "geoopt-birkhoff": Case(
+        geoopt.BirkhoffPolytope(), (3, 3), is_stochastic(-1, -2), draw=exponential
     ),
     "geoopt-product": Case(
         geoopt.ProductManifold(

@@ -3,12 +3,16 @@
 from .ball import Ball
 from .base import KernelForm, Manifold, PointMap
 from .box import Box
+from .doubly_stochastic import DoublyStochastic
 from .euclidean import Euclidean
 from .fixed_rank import FixedRank
 from .generalized_stiefel import GeneralizedStiefel
 from .grassmann import Grassmann
 from .plugged import Plugged
+from .positive import Positive
 from .positive_definite import PositiveDefinite
+from .probabilities import Probabilities
+from .rigid_motions import RigidMotions
 from .rotations import Rotations
 from .simplex import Simplex
 from .space import Memory, TangentSpace
@@ -20,6 +24,7 @@ from .stiefel import Stiefel
 __all__ = [
     "Ball",
     "Box",
+    "DoublyStochastic",
     "Euclidean",
     "FixedRank",
     "GeneralizedStiefel",
@@ -29,7 +34,10 @@ __all__ = [
     "Memory",
     "Plugged",
     "PointMap",
+    "Positive",
     "PositiveDefinite",
+    "Probabilities",
+    "RigidMotions",
     "Rotations",
     "Simplex",
     "SpectralBall",

@@ -241,6 +241,10 @@ class Manifold(geoopt.Manifold):
         """Describe the geometry to the compiled kernels, or return None if it is beyond them."""
         return None
 
+    def flat_entries(self, shape: tuple[int, ...]) -> Tensor:
+        """Return whether each entry of a point moves freely and alone, as in flat space."""
+        return torch.zeros(shape, dtype=torch.bool, device="cpu")
+
     def parse_retraction(self, name: object) -> str:
         """Return the proper name of one of the `retractions`."""
         return choose(f"retraction for {self!r}:", name, self.retractions())

@@ -15,7 +15,7 @@ from .._arguments import as_tensor, choose, require
 from ..manifolds.linalg import seeded_normal
 from .bounds import VariableBounds, box_limits, check_limits
 from .differences import jacobian, shares_of_units
-from .objective import PerProblem
+from .objective import PerProblem, require_graph
 from .point import on_host
 from .variables import Block, Variables
 
@@ -52,6 +52,10 @@ class Function:
     def values(self, x: Tensor) -> Tensor:
         with torch.enable_grad():  # for a constraint that takes derivatives of its own
             return self._call(self.variables.to_user(x)).detach()
+
+    def with_graph(self, x: Tensor) -> Tensor:
+        require_graph(values := self._call(self.variables.to_user(x)), self.name)
+        return values
 
     def linearize(self, x: Tensor) -> tuple[Tensor, Pullback]:
         """Return the values, as one real vector for each problem, and their pullback."""
@@ -205,6 +209,14 @@ class Linear:
     def values(self, x: Tensor) -> Tensor:
         return _left_multiply(x, self.matrix.T)
 
+    def with_graph(self, x: Tensor) -> Tensor:
+        if not scipy.sparse.issparse(self.matrix):
+            return self.values(x)
+        entries = scipy.sparse.coo_array(self.matrix)
+        rows, columns = (torch.from_numpy(k).to(x.device, torch.int64) for k in entries.coords)
+        terms = x[..., columns] * torch.from_numpy(entries.data).to(x)
+        return x.new_zeros(*x.shape[:-1], entries.shape[0]).index_add(-1, rows, terms)
+
     def linearize(self, x: Tensor) -> tuple[Tensor, Pullback]:
         return self.values(x), lambda w: _left_multiply(w, self.matrix)
 
@@ -267,7 +279,7 @@ class Constraint:
             f"{self.name} has limits of shape {side.shape}, but values of shape {shape}."
         )
 
-    def _to_rows(self, values: Tensor) -> Tensor:
+    def to_rows(self, values: Tensor) -> Tensor:
         return self.rows.sign * (values[..., self.rows.entry] - self.rows.limit)
 
     def _from_rows(self, w: Tensor) -> Tensor:
@@ -277,11 +289,11 @@ class Constraint:
         return total.index_add(-1, self.rows.entry, self.rows.sign * w)
 
     def values(self, x: Tensor) -> Tensor:
-        return self._to_rows(self.function.values(x))
+        return self.to_rows(self.function.values(x))
 
     def linearize(self, x: Tensor) -> tuple[Tensor, Pullback]:
         values, pullback = self.function.linearize(x)
-        return self._to_rows(values), lambda w: pullback(self._from_rows(w))
+        return self.to_rows(values), lambda w: pullback(self._from_rows(w))
 
     def jacobian(self, x: Tensor) -> Tensor:
         if not len(self.rows.entry):
@@ -318,6 +330,10 @@ class ConstraintSet:
 
     def values(self, x: Tensor) -> Tensor:
         return torch.cat([constraint.values(x) for constraint in self.constraints], -1)
+
+    def with_graph(self, x: Tensor) -> Tensor:
+        """Return the values, with a graph to `x` and to all else that the functions use."""
+        return torch.cat([c.to_rows(c.function.with_graph(x)) for c in self.constraints], -1)
 
     def linearize(self, x: Tensor) -> tuple[Tensor, Pullback]:
         values, pullbacks = zip(*(c.linearize(x) for c in self.constraints), strict=True)

@@ -47,6 +47,7 @@ class Limits(NamedTuple):
         blocks, x = point.variables.blocks, abs(on_host(point.x))
         flags = [space.has_length_scale for space in point.spaces]
         is_scaled = np.repeat(flags, [block.length for block in blocks])
+        is_scaled[point.variables.flat] = False
         scale = np.maximum(x, 1)
         size = np.where(is_scaled, 1, np.maximum(x, SMALLEST) / scale)
         reach = np.where(is_scaled, 1, np.maximum(x, 1 if units is None else units) / scale)

@@ -1,7 +1,7 @@
 """Solve inside a simplex whose boundary the cost repels, as an entropy or a likelihood does.
 
-The slope there is infinite, and the answer may have entries of any smallness. In the square roots
-of the entries the simplex is part of a sphere, on which such a cost is well conditioned.
+The slope there is infinite, and the answer may have entries of any smallness. Under Fisher's
+metric such a cost is well conditioned.
 """
 
 import numpy as np
@@ -9,58 +9,11 @@ import torch
 from torch import Tensor
 
 from ..caution import as_cautious
-from ..manifolds import Simplex, TangentSpace
-from ..manifolds.linalg import dot, unit
+from ..manifolds import Probabilities, Simplex
 from .objective import Objective, value_or_nan
 
 RATIO = 16
 """Of the distances from the boundary at which slopes are compared."""
-INWARD = 0.1
-"""A start on a face that repels is moved this share of the way to the centre."""
-
-
-class RootSpace(TangentSpace):
-    """The tangent space of the sphere at √x."""
-
-    has_length_scale, _is_oblique = True, False
-
-    @property
-    def magnitudes(self) -> Tensor:
-        return self.x.sqrt()
-
-    def coordinates(self, u: Tensor) -> Tensor:
-        return torch.where(self.x > 0, u / (2 * self.magnitudes), 0)
-
-    def vector(self, c: Tensor) -> Tensor:
-        return 2 * self.magnitudes * c
-
-    def pullback(self, egrad: Tensor) -> Tensor:
-        return torch.where(self.x > 0, self.vector(egrad), 0)
-
-    def pushforward(self, covector: Tensor) -> Tensor:
-        return self.coordinates(covector)
-
-    def project(self, u: Tensor) -> Tensor:
-        return u - self.magnitudes * dot(self.magnitudes, u, 1)
-
-    def restrict(self, c: Tensor) -> Tensor:
-        return self.project(c)
-
-    def retract(self, v: Tensor) -> Tensor:
-        return unit(self.magnitudes + v, 1).square()
-
-    def difference(self, y: Tensor) -> Tensor:
-        return y.sqrt() - self.magnitudes
-
-    def velocity(self, v: Tensor, there: TangentSpace) -> Tensor:
-        return v * (self.magnitudes + v).sign()  # a root that passes zero comes back
-
-    def hessian_correction(self, egrad: Tensor, v: Tensor) -> Tensor:
-        return 2 * (egrad - dot(self.x, egrad, 1)) * v
-
-
-class OpenSimplex(Simplex):
-    _space = RootSpace  # type: ignore[assignment]
 
 
 def open_repelling_simplices(objective: Objective, x: Tensor) -> Tensor:
@@ -73,13 +26,12 @@ def open_repelling_simplices(objective: Objective, x: Tensor) -> Tensor:
         if is_plain and not block.mask.votes:
             inside, vertices, count = x.clone(), x.clone(), block.shape[-1]
             points = x[..., block.span].unflatten(-1, (-1, count))
-            share = INWARD * (points == 0).any(-1, keepdim=True).to(x)
-            inside[..., block.span] = (points + share * (1 / count - points)).flatten(-2)
+            inside[..., block.span] = Probabilities().projx(points).flatten(-2)
             vertices[..., block.span] = (
                 torch.arange(block.length, device=x.device) % count == 0
             ).to(x)
             if _repels(objective, vertices, inside):
-                block.manifold, x = as_cautious(OpenSimplex()), inside
+                block.manifold, x = as_cautious(Probabilities()), inside
     return x
 
 

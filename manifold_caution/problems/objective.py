@@ -45,6 +45,14 @@ def value_or_nan(value: Callable[[Any], PerProblem], v: Any) -> PerProblem:
         return np.nan
 
 
+def require_graph(output: Any, name: str) -> None:
+    if not (isinstance(output, Tensor) and output.requires_grad):
+        raise TypeError(
+            f"A gradient through the solve needs {name} to be made of torch operations on x. "
+            "Write it so, or pass differentiable=False."
+        )
+
+
 class Differentiable:
     """A cost as solvers see it. A subclass writes `value_and_gradient`, and may add the rest."""
 
@@ -194,8 +202,7 @@ class Objective(Differentiable):
         return self._value(self.variables.to_user(x))
 
     def _value(self, x: Any) -> PerProblem:
-        output = self._call(x)
-        return self._cost(output[0] if self.jac is True else output)
+        return self._cost(self.cost_of(self._call(x)))
 
     def _value_in_time(self, x: Tensor) -> PerProblem:
         self.check()
@@ -256,6 +263,20 @@ class Objective(Differentiable):
             point = Point(self.variables, x)
             egrad = point.vector(point.sharp(point.covector(egrad)))
         return self.variables.to_user(egrad)
+
+    def cost_of(self, output: Any) -> Any:
+        """Return the cost in what `fun` has returned."""
+        return output[0] if self.jac is True else output
+
+    def with_graph(self, x: Tensor) -> Tensor:
+        """Return the costs, with a graph to `x` and to all else that `fun` uses."""
+        cost = self.cost_of(self._call(self.variables.to_user(x)))
+        require_graph(cost, "fun")
+        return cost.real.reshape(self.variables.batch_shape)
+
+    def has_second_derivatives(self, x: Tensor) -> bool:
+        """Whether autograd has them, as far as a solve would know."""
+        return bool(self.jac or self.differences or self.hessp or self.hessian(x))
 
     def check_invariance(self, x: Tensor) -> None:
         """Raise an error if the cost tells apart two tensors that stand for one point."""

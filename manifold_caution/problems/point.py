@@ -95,10 +95,17 @@ class Point:
         return self.pushforward(c)
 
     def sizes(self) -> list[Any]:
-        """Return, for each variable, the length of a step that would change it altogether."""
-        batch_shape = self.variables.batch_shape
-        parts = (real_view(space.magnitudes).reshape(*batch_shape, -1) for space in self.spaces)
-        return [on_host(torch.linalg.vector_norm(part, dim=-1)) for part in parts]
+        """Return, for each variable, the length of a step that would change it altogether.
+
+        If only some of its entries are flat, those are left out.
+        """
+        sizes = []
+        for block, space in zip(self.variables.blocks, self.spaces, strict=True):
+            part = real_view(space.magnitudes).reshape(*self.variables.batch_shape, -1)
+            if not block.is_entrywise and block.flat_entries.any():
+                part = part[..., ~block.flat_entries]
+            sizes.append(on_host(torch.linalg.vector_norm(part, dim=-1)))
+        return sizes
 
     def gradient_norm(self, egrad: Tensor) -> Any:
         """Return the norm of the Riemannian gradient, for each problem."""

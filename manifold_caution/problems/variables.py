@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from .._arguments import require
 from .._private import pytree
 from ..caution import NO_MASK, CautiousManifold, Mask, as_cautious
 from ..manifolds import Box, TangentSpace
@@ -45,6 +47,14 @@ class Block:
     def is_entrywise(self) -> bool:
         """Whether each real entry moves on its own, and so may have a unit of its own."""
         return self.is_flat or self.is_box
+
+    @cached_property
+    def flat_entries(self) -> np.ndarray:
+        """The same for each entry alone. The shift of a rigid motion is flat, and its turn not."""
+        if self.is_entrywise or self.is_complex or self.manifold.is_plugged:
+            return np.full(self.length, self.is_entrywise)
+        point = self.shape[len(self.shape) - self.manifold.ndim :]
+        return np.tile(self.manifold.geometry.flat_entries(point).numpy().ravel(), self.points)
 
 
 class Variables:
@@ -98,11 +108,8 @@ class Variables:
 
     @cached_property
     def flat(self) -> np.ndarray:
-        """The coordinates of the variables that are `is_entrywise`."""
-        blocks = self.blocks
-        return np.flatnonzero(
-            np.repeat([b.is_entrywise for b in blocks], [b.length for b in blocks])
-        )
+        """The coordinates of the `flat_entries`."""
+        return np.flatnonzero(np.concatenate([block.flat_entries for block in self.blocks]))
 
     def _check(self, name: str, value: Tensor, manifold: CautiousManifold) -> None:
         manifold.check_form(value, name)
@@ -125,6 +132,41 @@ class Variables:
             index = ", ".join(map(str, np.unravel_index(entry, block.shape[self.batch_dims :])))
             names.append(block.name.replace("x0", "x", 1) + f"[{index}]" * bool(index))
         return ", ".join(dict.fromkeys(names)) + " and others" * (len(coordinates) > MOST_NAMED)
+
+    def positions(self, key: Any, name: str) -> list[int]:
+        """Return the blocks of the variable that has this key or position."""
+        template = [self._template] if self._single else self._template
+        keys = list(template) if isinstance(template, dict) else list(range(len(template)))
+        is_position = (
+            isinstance(key, Integral) and key not in keys and -len(keys) <= int(key) < len(keys)
+        )
+        key = keys[key] if is_position else key
+        require(key in keys, name, key, f"the key or position of a variable, one of {keys}")
+        counts = [len(pytree.tree_leaves(template[own])) for own in keys]
+        first = sum(counts[: keys.index(key)])
+        return list(range(first, first + counts[keys.index(key)]))
+
+    def entries(self, variable: Any, points: Any) -> np.ndarray:
+        """Return the coordinates of one variable or all, at some indices of their first axis."""
+        positions = (
+            range(len(self.blocks)) if variable is None else self.positions(variable, "variable")
+        )
+        found = []
+        for block in (self.blocks[k] for k in positions):
+            own = np.arange(block.span.start, block.span.stop)
+            if points is not None:
+                shape = block.shape[self.batch_dims :] or (1,)
+                index = points.numpy(force=True) if isinstance(points, Tensor) else points
+                try:
+                    own = own.reshape(shape[0], -1)[
+                        index if isinstance(index, slice) else np.asarray(index)
+                    ].ravel()
+                except IndexError as error:
+                    raise ValueError(
+                        f"points does not index {block.name}, of shape {shape}: {error}"
+                    ) from None
+            found.append(own)
+        return np.concatenate(found)
 
     def start(self) -> Tensor:
         """Return the point of the manifold that is nearest to the given one."""

@@ -78,12 +78,15 @@ class Descent:
         self._first_order: FirstOrder | None = None
         self._is_judged, self._estimates = False, cost.has_separate_value
 
-    def solve(self, x: Tensor) -> Outcome:
+    def solve(self, x: Tensor, is_solved: bool = False) -> Outcome:
+        """If another method says that it `is_solved`, the certificate is asked first."""
         run = self.run
         self.here = self.landscape.site(self.landscape.vector(x))
         run.start(self.cost.shown(x, self.here.cost), self.here.gradient_norm)
         try:
             self._begin()
+            if is_solved:
+                self._judge(self._progress.is_over)
             while some(running := self.status == Status.RUNNING):
                 self._judge(self._approach(running))
         except Halted as halt:

@@ -6,18 +6,21 @@ from typing import Any
 
 import numpy as np
 
+from .._arguments import require
 from ..caution import HOUSEHOLDER, NO_MASK, TANGENT, Mask, MaskChoice, parse_mask
 from ..manifolds import Euclidean
 from ..problems.bounds import apply_bounds
-from ..problems.constraints import parse_constraints
+from ..problems.constraints import Constraint, parse_constraints
 from ..problems.interior import open_repelling_simplices
 from ..problems.objective import Objective
 from ..problems.variables import Variables
+from . import implicit
 from .constrained import solve_constrained
 from .descent import Descent
 from .options import Options
 from .result import Result
 from .run import Run, as_scipys_start, prepare
+from .starts import best_of_starts
 
 
 def minimize(
@@ -37,6 +40,8 @@ def minimize(
     bounds: Any = None,
     constraints: Any = (),
     batch: bool = False,
+    starts: Any = None,
+    differentiable: bool | None = None,
     progress: bool = False,
     options: Mapping[str, Any] | None = None,
 ) -> Result:
@@ -72,6 +77,10 @@ def minimize(
             "jac" and "args" if need be. Or SciPy's `LinearConstraint` and `NonlinearConstraint`.
         batch: Whether the leading axis holds independent problems. `fun` then returns a cost for
             each.
+        starts: A count n, to solve from `x0` and n − 1 random points, or a list of further starts.
+            The result is the best, and lists the distinct `minima`.
+        differentiable: Whether `x` and `fun` carry gradients to every tensor that the cost and the
+            constraints use. By default they do if a tensor in `args` requires a gradient.
         progress: Whether to show a progress bar.
         options: "max_time" in seconds; "preconditioner", a positive definite map (x, v) -> vector
             that stands in for the inverse Hessian; "screen_steps", the least number of steps in
@@ -80,27 +89,41 @@ def minimize(
 
     Ctrl-C raises KeyboardInterrupt as usual, with the best result so far as its attribute `result`.
     """
-    with ExitStack() as stack:
-        chosen, x0 = Options(method, options, tol, maxiter), as_scipys_start(x0)
-        manifold = Euclidean() if manifold is None else manifold
-        manifold, extra = (manifold, []) if bounds is None else apply_bounds(bounds, x0, manifold)
-        variables, bar = prepare(stack, x0, manifold, batch, chosen, callback, progress)
-        _assign_masks(variables, chosen, parse_mask(mask))
-        objective = Objective(fun, variables, args, jac, hessp, riemannian)
-        rules = parse_constraints(constraints, variables) + parse_constraints(extra, variables)
-        run = Run(objective, variables.start(), chosen, callback, bar)
+    chosen, x0 = Options(method, options, tol, maxiter), as_scipys_start(x0)
+    manifold = Euclidean() if manifold is None else manifold
+    manifold, extra = (manifold, []) if bounds is None else apply_bounds(bounds, x0, manifold)
+    is_attached = implicit.is_wanted(differentiable, x0, args, constraints)
 
-        def solve() -> Result:
-            if rules:
-                return solve_constrained(objective, rules, run.x0, run)
-            run.x0 = open_repelling_simplices(objective, run.x0)
-            everyone = np.full(variables.batch_shape, True)[()]
-            return run.result(Descent(run, objective, everyone).solve(run.x0))
+    def solve(fun: Callable[..., Any], x0: Any, batch: bool, **limits: float) -> Result:
+        with ExitStack() as stack:
+            own = chosen.changed(**limits)
+            variables, bar = prepare(stack, x0, manifold, batch, own, callback, progress)
+            _assign_masks(variables, own, parse_mask(mask))
+            objective = Objective(fun, variables, args, jac, hessp, riemannian)
+            rules = parse_constraints(constraints, variables) + parse_constraints(extra, variables)
+            run = Run(objective, variables.start(), own, callback, bar)
+            return run.guarded(lambda: _solve(objective, rules, run))
 
-        result = run.guarded(solve)
+    if starts is None:
+        result = solve(fun, x0, batch)
+    else:
+        require(not batch, "batch", batch, "False with starts, for a function of one problem")
+        is_plain = not (jac or hessp or constraints or extra or callback or chosen.preconditioner)
+        settings: Any = {"suits_batch": lambda _: is_plain, "max_time": chosen.max_time}
+        result = best_of_starts(solve, fun, x0, manifold, args, starts, **settings)
+    if is_attached:
+        implicit.attach(result)
     if chosen.disp:
         print(result)
     return result
+
+
+def _solve(objective: Objective, rules: list[Constraint], run: Run) -> Result:
+    if rules:
+        return solve_constrained(objective, rules, run.x0, run)
+    run.x0 = open_repelling_simplices(objective, run.x0)
+    everyone = np.full(run.variables.batch_shape, True)[()]
+    return run.result(Descent(run, objective, everyone).solve(run.x0))
 
 
 def _assign_masks(variables: Variables, options: Options, mask: Mask | None) -> None:

@@ -1,5 +1,6 @@
 """The named methods, and the options that each takes."""
 
+import copy
 import inspect
 import math
 from collections.abc import Callable, Mapping
@@ -136,6 +137,12 @@ class Options:
             self.cascade = partial(Cascade, max(self.maxiter, 1), **own)
             if given is not None:
                 raise ValueError('"atlas" scales its own steps, and takes no preconditioner.')
+
+    def changed(self, **limits: float) -> "Options":
+        """Return a copy with another `maxiter` or `max_time`."""
+        options = copy.copy(self)
+        vars(options).update(limits)
+        return options
 
     def maxfev(self, per_gradient: int) -> int:
         """Return the most evaluations, if each gradient takes this many by differences."""

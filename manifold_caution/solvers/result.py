@@ -29,6 +29,21 @@ class Outcome(NamedTuple):
     """The gradient of the user's cost at `x`, if it is at hand."""
 
 
+class Answer(NamedTuple):
+    """What gradients, covariances and a list of minima need to know of a solve."""
+
+    objective: Objective
+    x: Tensor
+    start: Tensor
+    is_isolated: PerProblem
+    """Whether the certificate found the cost strictly convex there."""
+    rows: Any = None
+    multipliers: Any = None
+    """Of those rows of the constraints."""
+    model: Callable[[], Any] | None = None
+    """Makes Gauss and Newton's model, if the cost has one."""
+
+
 @dataclass(repr=False, eq=False)
 class Result:
     """The outcome of `minimize`. In a batch, each field has one entry for each problem.
@@ -48,6 +63,8 @@ class Result:
         method: The method that finished the run.
         violation: The largest violation of any of the `constraints`.
         multipliers: One array for each of the `constraints`, such that grad f = Σ λ·grad c.
+        minima: With `starts`, the distinct minima by rising cost, each with its `x`, its `cost` and
+            the `count` of starts that reached it.
     """
 
     x: Any
@@ -64,9 +81,13 @@ class Result:
     _jac: Any
     violation: Any = 0.0
     multipliers: list[Any] = field(default_factory=list)
+    minima: list[Any] | None = None
+    _answer: Answer | None = None
 
     _COST: ClassVar[str] = "fun"
     """The field that holds the cost."""
+    _MESSAGES: ClassVar[dict[Status, str]] = {}
+    """Any that replace the statuses' own."""
     _LAZY: ClassVar[tuple[str, ...]] = ("jac", "history")
     """The fields that are computed when they are first read."""
 
@@ -85,7 +106,9 @@ class Result:
         variables, (x, cost, grad_norm, status, egrad) = objective.variables, outcome
         codes = np.broadcast_to(status, variables.batch_shape)
         statuses = [_STATUSES[code] for code in codes.ravel().tolist()]
-        messages = [notes.get(pair) or pair[1].message for pair in enumerate(statuses)]
+        messages = [
+            notes.get((k, s)) or cls._MESSAGES.get(s) or s.message for k, s in enumerate(statuses)
+        ]
         return cls(
             x=variables.to_user(x),
             fun=for_user(variables, cost),
@@ -100,6 +123,11 @@ class Result:
             _history=partial(history),
             _jac=partial(objective.as_jac, x, egrad),
         )
+
+    def _differentiate(self, x: Tensor, cost: Tensor) -> None:
+        """Take a flat point and a cost that have a graph."""
+        assert self._answer is not None
+        self.x, self.fun = self._answer.objective.variables.to_user(x), cost
 
     @property
     def history(self) -> np.recarray:
@@ -129,7 +157,7 @@ class Result:
         return self[name] if name in self.keys() else default
 
     def keys(self) -> list[str]:
-        return [*(name for name in vars(self) if not name.startswith("_")), *self._LAZY]
+        return [*(name for name in vars(self) if not name.startswith(("_", "stderr"))), *self._LAZY]
 
     def values(self) -> list[Any]:
         return [self[name] for name in self]
@@ -141,7 +169,11 @@ class Result:
         return iter(self.keys())
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {f"_{name}": getattr(self, name) for name in self._LAZY}
+        return (
+            vars(self)
+            | {f"_{name}": getattr(self, name) for name in self._LAZY}
+            | {"_answer": None}
+        )
 
     def plot(self) -> Any:
         """Draw the history, and return the matplotlib figure."""
@@ -168,6 +200,9 @@ class Result:
                 getattr(self, name), ".12g" if name in (self._COST, "nit", "nfev") else ".3g"
             )
         rows["x"] = _outline(self.x)
+        if self.minima:
+            listed = ", ".join(f"{m.cost:.6g} ({m.count}×)" for m in self.minima[:5])
+            rows["minima"] = listed + ", …" * (len(self.minima) > 5)
         return "\n".join(f"{name:>9}: {text}" for name, text in rows.items())
 
 
@@ -179,6 +214,7 @@ def for_user(variables: Variables, values: PerProblem) -> Any:
 
 
 def _span(values: Any, spec: str) -> str:
+    values = values.numpy(force=True) if isinstance(values, Tensor) else values
     low = np.fmin.reduce(np.asarray(values).ravel())
     high = np.fmax.reduce(np.asarray(values).ravel())
     return f"{low:{spec}}" if not low < high else f"{low:{spec}} to {high:{spec}}"

@@ -14,7 +14,7 @@ from .._settings import clock, exact_convolutions, one_thread, step_settings
 from ..problems.objective import Halted, Objective, PerProblem
 from ..problems.variables import Variables
 from .options import Options
-from .result import HISTORY, Outcome, Result
+from .result import HISTORY, Answer, Outcome, Result
 from .second_order.certificate import Verdict
 from .status import STATIONARY, Status, flat_message
 
@@ -92,6 +92,7 @@ class Run:
         self._counts = np.zeros((2, *shape), int)
         """The evaluations and gradients by the time that each problem ended, or zero."""
         self._notes: dict[tuple[int, Status], str] = {}
+        self._is_isolated = np.zeros(shape, bool)
         self._maxfev = options.maxfev(2 * self.variables.length * objective.is_differenced)
         self._started = clock()
 
@@ -143,6 +144,7 @@ class Run:
     def explain(self, verdict: Verdict, ended: PerProblem, flat: np.ndarray) -> None:
         """Keep what the certificate has found, for the messages of the problems that have ended."""
         found = verdict.findings
+        self._is_isolated = np.where(ended, found.is_convex, self._is_isolated)
         is_partial = np.ravel(~found.is_searched)
         for problem in np.flatnonzero(ended).tolist():
             self._notes[problem, Status.CONVERGED] = STATIONARY * bool(is_partial[problem])
@@ -230,7 +232,9 @@ class Run:
             )
         )
         facts = self.nit, nfev, njev, self.method, history, self._notes
-        return self._result_type.of(self.objective, outcome, *facts)
+        result = self._result_type.of(self.objective, outcome, *facts)
+        result._answer = Answer(self.objective, outcome.x, self.x0, self._is_isolated)
+        return result
 
 
 def _takes_result(callback: Callable) -> bool:

@@ -8,7 +8,16 @@ import manifold_caution as mc
 from tests.zoo import F64, SOLVABLE, descending_masks, is_smooth, slope
 
 WITHOUT_CLOSED_FORMS = (
-    *("spectral-wide", "spectral-any", "stiefel", "generalized", "fixed-rank", "own"),
+    *(
+        "doubly",
+        "geoopt-birkhoff",
+        "spectral-wide",
+        "spectral-any",
+        "stiefel",
+        "generalized",
+        "fixed-rank",
+        "own",
+    ),
     *("geoopt-canonical-stiefel", "geoopt-euclidean-stiefel", "geoopt-product"),
 )
 TABLE = [

@@ -130,9 +130,7 @@ def test_manifolds_work_in_geoopts_optimizers(optimizer, name, wrapped):
     m.assert_check_point_on_manifold(x)
 
 
-@pytest.mark.parametrize(
-    "manifold", [geoopt.BirkhoffPolytope(), geoopt.UpperHalf(), geoopt.BoundedDomain()]
-)
+@pytest.mark.parametrize("manifold", [geoopt.UpperHalf(), geoopt.BoundedDomain()])
 def test_manifolds_without_a_projection_are_refused_by_name(manifold):
     with pytest.raises(TypeError, match=f"{type(manifold).__name__}.*not a projection"):
         mc.CautiousManifold(manifold)

@@ -7,6 +7,7 @@ import geoopt
 from geoopt import manifolds as theirs
 
 from ..base import Manifold
+from ..doubly_stochastic import DoublyStochastic
 from ..euclidean import Euclidean
 from ..positive_definite import PositiveDefinite
 from ..sphere import Sphere
@@ -50,13 +51,14 @@ _KNOWN: dict[type, Callable[[Any], Adapted]] = {
     theirs.EuclideanStiefel: lambda m: (Stiefel(), None),
     theirs.EuclideanStiefelExact: lambda m: (Stiefel(), "exp"),
     theirs.SymmetricPositiveDefinite: lambda m: (PositiveDefinite(), None),
+    theirs.BirkhoffPolytope: lambda m: (DoublyStochastic(), None),
     theirs.Lorentz: lambda m: (Lorentz(m), None),
     theirs.Stereographic: lambda m: (Stereographic(m), None),
     theirs.StereographicExact: lambda m: (Stereographic(m), None),
     theirs.ProductManifold: _product,
     theirs.Scaled: _scaled,
 }
-_REFUSED = (theirs.BirkhoffPolytope, theirs.UpperHalf, theirs.BoundedDomain)
+_REFUSED = (theirs.UpperHalf, theirs.BoundedDomain)
 _GEOMETRY = ("projx", "proju", "inner", "egrad2rgrad", "retr", "expmap")
 
 

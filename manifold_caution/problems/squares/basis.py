@@ -1,6 +1,5 @@
 """The unknowns of a linearized problem: a tangent basis for each small point, or else entries."""
 
-import math
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -10,8 +9,9 @@ import torch
 from torch import Tensor
 
 from ...manifolds import Euclidean, TangentSpace
-from ...manifolds.linalg import from_real_view, nonzero, real_view, seeded_normal
+from ...manifolds.linalg import from_real_view, real_view
 from ..point import Point, on_host
+from ..tangents import dimension, flat_places, orthonormal_tangents
 from ..variables import Block, Variables
 
 SMALL_POINT, SMALL_BASES = 32, 2**14
@@ -32,13 +32,15 @@ class Span(NamedTuple):
     is_bounded: bool = False
     is_coupled: bool = False
     """Whether each of those entries moves its whole run."""
+    flat: Any = np.zeros(0, int)
+    """With a basis, the places in a run of the entries that are flat. Their axes come first."""
 
 
 def _span(block: Block, space: TangentSpace, differenced: bool) -> Span:
     size = block.length // block.points
     small = size <= SMALL_POINT or block.length * size <= SMALL_BASES
     if small and space.kinks() is None and not block.is_flat:
-        return Span(block.points, size, _dimension(space, size), True, False)
+        return Span(block.points, size, dimension(space), True, False, flat=flat_places(block))
     if differenced and space.kinks() is not None and not block.manifold.is_entrywise:
         # To stay in the set, a difference in one entry moves all of its point.
         return Span(block.points, size, size, False, True, True, True)
@@ -49,30 +51,6 @@ def _span(block: Block, space: TangentSpace, differenced: bool) -> Span:
     )
 
 
-def _dimension(space: TangentSpace, size: int) -> int:
-    """Return the trace of the projection at a point that has `size` real entries."""
-    shape, trace = real_view(space.x).shape, space.x.real.new_zeros(())
-    for k in range(size):
-        axis = space.x.real.new_zeros(shape.numel() // size, size)
-        axis[:, k] = 1
-        image = space.project(from_real_view(axis.view(shape), space.x))
-        trace = trace + real_view(image).reshape(-1, size)[:, k]
-    return round(float(trace.max()))
-
-
-def _orthonormal_tangents(space: TangentSpace, count: int) -> list[Tensor]:
-    """Project random vectors, and apply Gram–Schmidt at each point."""
-    found: list[Tensor] = []
-    shape = real_view(space.x).shape
-    points = math.prod(space.x.shape[: space.x.ndim - space.ndim])
-    while len(found) < count:
-        v = real_view(space.project(seeded_normal(space.x, len(found)))).reshape(points, -1)
-        for u in found * 2:  # the second pass removes the first one's rounding
-            v = v - u * torch.linalg.vecdot(u, v)[:, None]
-        found.append(v / nonzero(v.norm(dim=1, keepdim=True)))
-    return [from_real_view(v.view(shape), space.x) for v in found]
-
-
 class Unknowns:
     """How the unknowns are laid out, which is the same at every point.
 
@@ -81,6 +59,7 @@ class Unknowns:
         count: The number of unknowns.
         group_of: Each unknown's group. Sparsity is found group by group.
         entry_group: The same for each entry of x.
+        owners: Each unknown's variable.
         slots: An entry of x for each unknown, in its group. Without a basis, the unknown itself.
     """
 
@@ -96,13 +75,19 @@ class Unknowns:
         self.group_of = np.repeat(np.arange(self.groups), dimensions)
         self.entry_group = np.repeat(np.arange(self.groups), sizes)
         first_entry, first_unknown = (np.cumsum(n) - n for n in (sizes, dimensions))
-        self.slots = np.arange(self.count) + (first_entry - first_unknown)[self.group_of]
+        places = [np.r_[s.flat, np.setdiff1d(np.arange(s.size), s.flat)] for s in self.spans]
+        pairs = list(zip(self.spans, places, strict=True))
+        within = np.concatenate([np.tile(own[: s.dimension], s.groups) for s, own in pairs])
+        self.slots = first_entry[self.group_of] + within
+        self.owners = np.repeat(np.arange(len(groups)), groups)[self.group_of]
+        # The random vectors of a point's basis share a pool, and any other unknown has its own.
+        apart = np.array([len(s.flat) if s.has_basis else s.size for s in self.spans])
+        first, index = first_unknown[self.group_of], np.arange(self.count)
+        self.pools = np.minimum(index, first + apart[self.owners])
         self.has_basis, self.is_bounded, self._is_coupled = (
             np.repeat([getattr(span, name) for span in self.spans], groups)[self.group_of]
             for name in ("has_basis", "is_bounded", "is_coupled")
         )
-        flat = [block.is_flat or block.manifold.is_entrywise for block in variables.blocks]
-        self.is_entrywise = np.repeat(flat, groups)[self.group_of]
         self.projects = any(span.projects for span in self.spans)
         # The pattern of a matrix with a column for each unknown and a row for each entry.
         heights = np.where(self.has_basis, sizes[self.group_of], 1)
@@ -120,6 +105,10 @@ class Unknowns:
             self.has_basis | self._is_coupled, len(entries) + self.group_of, self.slots
         )
         return scipy.sparse.hstack([by_entries, by_groups], format="csr")[:, choice]
+
+    def by_entries(self, pattern: Any) -> Any:
+        """The inverse of `pattern`."""
+        return pattern.astype(float) @ self.matrix(np.ones(len(self._rows))).T
 
     def matrix(self, data: np.ndarray) -> Any:
         """Return the sparse matrix whose columns hold `data`."""
@@ -147,7 +136,7 @@ class Basis:
             for span, space in pairs
         ]
         self._tangents = [
-            _orthonormal_tangents(space, span.dimension * span.has_basis)
+            orthonormal_tangents(space, span.dimension, span.flat) if span.has_basis else None
             for span, space in zip(unknowns.spans, point.spaces, strict=True)
         ]
 
@@ -157,13 +146,15 @@ class Basis:
         for span, space, found in zip(
             self.unknowns.spans, self.point.spaces, self._tangents, strict=True
         ):
-            columns = np.ones(span.groups * span.size)
-            if span.has_basis:
-                columns = np.zeros((span.groups, span.dimension, span.size))
-            for k, v in enumerate(found):
-                v = v if method is None else getattr(space, method)(v)
-                columns[:, k] = real_view(v).reshape(span.groups, -1).numpy(force=True)
-            data.append(columns.ravel())
+            if found is not None and method and not space.manifold.has_ambient_coordinates:
+                shape, apply = real_view(space.x).shape, getattr(space, method)
+                vectors = (from_real_view(v.reshape(shape), space.x) for v in found.unbind(1))
+                found = torch.stack(
+                    [real_view(apply(v)).reshape(span.groups, -1) for v in vectors], 1
+                )
+            data.append(
+                np.ones(span.groups * span.size) if found is None else on_host(found).ravel()
+            )
         return self.unknowns.matrix(np.concatenate(data))
 
     @cached_property
@@ -194,8 +185,9 @@ class Basis:
         for span, space in zip(self.unknowns.spans, self.chart.spaces, strict=True):
             sizes = abs(on_host(real_view(space.magnitudes).reshape(span.groups, -1)))
             if span.has_basis:
-                mean = np.linalg.norm(sizes, axis=1, keepdims=True) / max(span.dimension, 1) ** 0.5
-                sizes = np.repeat(mean, span.dimension, 1)
+                curved, count = np.delete(sizes, span.flat, 1), span.dimension - len(span.flat)
+                mean = np.linalg.norm(curved, axis=1, keepdims=True) / max(count, 1) ** 0.5
+                sizes = np.hstack([sizes[:, span.flat], np.repeat(mean, count, 1)])
             parts.append(sizes.ravel())
         return np.concatenate(parts)
 

@@ -1,14 +1,16 @@
-"""Robust losses, with SciPy's names and meaning."""
+"""Robust losses, with SciPy's names and meaning, on observations as in Ceres."""
 
 import math
 from collections.abc import Callable
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..._arguments import choose, require
+from .residuals import ResidualForm
 
 Function = Callable[[Tensor], Tensor]
 
@@ -17,30 +19,102 @@ def _huber(z: Tensor) -> Tensor:
     return torch.where(z <= 1, z, 2 * z.clamp_min(1).sqrt() - 1)
 
 
+def _tukey(z: Tensor) -> Tensor:
+    z = z.clamp_max(1)
+    return z * (1 - z + z * z / 3)
+
+
 LOSSES: dict[str, tuple[Function, Function]] = {
     "linear": (lambda z: z, torch.ones_like),
     "soft_l1": (lambda z: 2 * z / ((1 + z).sqrt() + 1), lambda z: (1 + z).rsqrt()),
     "huber": (_huber, lambda z: z.clamp_min(1).rsqrt()),
     "cauchy": (torch.log1p, lambda z: 1 / (1 + z)),
     "arctan": (torch.atan, lambda z: 1 / (1 + z * z)),
+    "tukey": (_tukey, lambda z: (1 - z).clamp_min(0).square()),
 }
 """Each loss ρ of a squared residual z, and its derivative."""
 
 
+def _from_scipy(function: Callable) -> tuple[Function, Function]:
+    """Adapt a function that returns ρ and its first two derivatives for a NumPy vector."""
+
+    def terms(z: Tensor) -> Tensor:
+        found = np.array(function(z.numpy(force=True).flatten()), np.float64)
+        if found.shape != (3, z.numel()):
+            raise ValueError(
+                f"loss must return ρ(z), ρ′(z) and ρ″(z) as an array of shape {(3, z.numel())}, "
+                f"but returned shape {found.shape}."
+            )
+        return torch.from_numpy(found).to(z).view(3, *z.shape)
+
+    def rho(z: Tensor) -> Tensor:
+        (value, slope, bend), zero = terms(z), z - z.detach()
+        return value + zero * (slope + zero * bend / 2)  # which has those derivatives
+
+    return rho, lambda z: terms(z)[1].clamp_min(0)
+
+
+class PartLoss:
+    """The cost ½·Σ s²·ρ(‖r‖² / s²) of one part of the residuals, over its observations r."""
+
+    def __init__(self, loss: Any, scale: Any, size: int) -> None:
+        """An observation has `size` real entries."""
+        self.is_linear = not callable(loss) and choose("loss", loss, LOSSES) == "linear"
+        self._rho, self._slope = (
+            _from_scipy(loss) if callable(loss) else LOSSES[choose("loss", loss, LOSSES)]
+        )
+        number = scale.item() if getattr(scale, "ndim", None) == 0 else scale
+        fits = isinstance(number, Real) and 0 < float(number) < math.inf
+        require(fits, "f_scale", scale, "a positive number")
+        self._scale, self._size = scale if isinstance(scale, Tensor) else float(number), size
+
+    def _z(self, r: Tensor) -> Tensor:
+        squares = (r / self._scale).square()
+        return squares if self._size == 1 else squares.unflatten(-1, (-1, self._size)).sum(-1)
+
+    def cost(self, r: Tensor) -> Tensor:
+        if self.is_linear:
+            return r.square().sum(-1) / 2
+        return self._rho(self._z(r)).sum(-1) * self._scale * self._scale / 2
+
+    def weights(self, r: Tensor) -> Tensor:
+        return self._slope(self._z(r)).repeat_interleave(self._size, -1)
+
+
 class Loss:
-    """The cost ½·Σ s²·ρ(|r|² / s²), where s is `f_scale`."""
+    """A loss, a scale and a number of trailing axes, for all the residuals or for each part."""
 
-    def __init__(self, name: str, f_scale: Any) -> None:
-        self.name = choose("loss", name, LOSSES)
-        scale = f_scale.item() if getattr(f_scale, "ndim", None) == 0 else f_scale
-        fits = isinstance(scale, Real) and 0 < float(scale) < math.inf
-        require(fits, "f_scale", f_scale, "a positive number")
-        self._rho, self._slope = LOSSES[self.name]
-        self._square = 1.0 if self.name == "linear" else float(scale) ** 2
+    def __init__(self, form: ResidualForm, loss: Any, f_scale: Any, loss_ndim: Any) -> None:
+        def for_each(name: str, value: Any) -> list[Any]:
+            if not isinstance(value, tuple | list):
+                return [value] * len(form.lengths)
+            expected = f"one value, or one for each of the residuals' {len(form.lengths)} parts"
+            require(len(value) == len(form.lengths), name, value, expected)
+            return list(value)
 
-    def cost(self, squares: Tensor) -> Tensor:
-        return self._rho(squares / self._square).sum() * (self._square / 2)
+        self._lengths, self._parts = form.lengths, []
+        given = (
+            for_each("loss", loss),
+            for_each("f_scale", f_scale),
+            for_each("loss_ndim", loss_ndim),
+        )
+        for (shape, is_complex), kind, scale, ndim in zip(form.shapes, *given, strict=True):
+            require(isinstance(ndim, Integral) and int(ndim) >= 0, "loss_ndim", ndim, "a count")
+            size = math.prod(shape[max(len(shape) - ndim, 0) :]) * (1 + is_complex)
+            self._parts.append(part := PartLoss(kind, scale, max(size, 1)))
+            expected = f"at most the {len(shape)} axes of residuals of shape {shape}"
+            require(part.is_linear or ndim <= len(shape), "loss_ndim", ndim, expected)
+        self.is_linear = all(part.is_linear for part in self._parts)
 
-    def weights(self, squares: Tensor) -> Tensor:
-        """Return the factors by which the loss scales each residual's part of the gradient."""
-        return self._slope(squares / self._square)
+    def cost(self, residuals: Tensor) -> Tensor:
+        if self.is_linear or len(self._parts) == 1:
+            return self._parts[0].cost(residuals)
+        pairs = zip(self._parts, residuals.split(self._lengths, -1), strict=True)
+        return torch.stack([part.cost(r) for part, r in pairs]).sum(0)
+
+    def weights(self, residuals: Tensor) -> Tensor:
+        """Return the factor by which the loss scales each real entry's part of the gradient."""
+        if self.is_linear:
+            return residuals.new_ones(()).expand_as(residuals)
+        pairs = zip(self._parts, residuals.split(self._lengths, -1), strict=True)
+        return torch.cat([part.weights(r) for part, r in pairs], -1)

@@ -1,4 +1,4 @@
-"""A sum of squares as a cost, and its linearization at a point."""
+"""The linearization of one sum of squares, whose Jacobian may be large and sparse."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,15 +11,12 @@ import scipy.sparse.linalg
 import torch
 from torch import Tensor
 
-from ..._arguments import choose, require
-from ..differences import SCHEMES
-from ..objective import MOST_DIFFERENCED, Objective, PerProblem
+from ..objective import MOST_DIFFERENCED
 from ..point import Point, on_host, wide
 from ..variables import Variables
 from .basis import Basis, Unknowns
-from .losses import Loss
+from .cost import SquaresCost
 from .products import AutogradProducts, DifferenceProducts, Steps
-from .residuals import ResidualForm
 from .sparsity import Compression, find_pattern, without_rows
 
 Array = np.ndarray
@@ -30,6 +27,8 @@ WIDEST_STORED = 1000
 """A row with more entries than this would add a million to the normal equations."""
 ERROR_MARGIN = 10
 """The worst differenced columns are taken to err by this many times the typical one."""
+DENSE_SHARE = 1 / 3
+"""A Jacobian with more than this share of its entries is faster, and hardly larger, if dense."""
 MOST_DENSE = 2**25
 """The most entries that a dense Jacobian may have if there is another way: a quarter of a GB."""
 
@@ -78,27 +77,17 @@ class Linearization:
         )
 
 
-class SumOfSquares(Objective):
-    """The cost of `least_squares`."""
-
+class SumOfSquares(SquaresCost):
     def __init__(
-        self, fun: Callable, variables: Variables, args: Any, jac: Any, sparsity: Any, loss: Loss
+        self,
+        fun: Callable,
+        variables: Variables,
+        args: Any,
+        jac: Any,
+        losses: tuple[Any, Any, Any],
+        sparsity: Any,
     ) -> None:
-        fits = jac is None or isinstance(jac, str) or callable(jac)
-        require(fits, "jac", jac, 'a function, "2-point", "3-point" or None')
-        self.is_derived = jac is None and not variables.numpy
-        super().__init__(
-            fun, variables, tuple(args) if isinstance(args, list) else args, jac=not self.is_derived
-        )
-        if isinstance(jac, str):
-            choose("jac", jac, SCHEMES)
-        self.jac, self.loss = jac if callable(jac) else None, loss
-        self.is_differenced = not (self.is_derived or self.jac)
-        self.start = variables.start()
-        output = self._call(variables.to_user(self.start))
-        self.form = ResidualForm(output, variables)
-        self.eps = max(self.eps, self.form.eps)
-        self._last = self.start, self.form.flatten(output).detach()
+        super().__init__(fun, variables, args, jac, losses)
         self._linearized: Linearization | None = None
         self.unknowns = Unknowns(variables, self.start, self.is_differenced)
         self.steps = Steps()
@@ -119,49 +108,26 @@ class SumOfSquares(Objective):
         elif self.unknowns.count <= FEW_UNKNOWNS:
             self._compression = Compression(self.unknowns.count)
 
-    # The cost.
-
-    def residuals(self, x: Tensor) -> Tensor:
-        if not torch.equal(x, self._last[0]):
-            output = self._call(self.variables.to_user(x))
-            self._last = x.clone(), self.form.flatten(output).detach()
-        return self._last[1]
-
-    def _total(self, residuals: Tensor) -> Tensor:
-        return self.loss.cost(self.form.squares(wide(residuals)))
-
     def _weights(self, residuals: Tensor) -> Array:
-        return on_host(self.loss.weights(self.form.squares(wide(residuals))))[self.form.owners]
+        return on_host(self.loss.weights(wide(residuals)))
 
-    def value(self, x: Tensor) -> PerProblem:
-        residuals = self.residuals(x)  # a loss may hide an infinity
-        return np.float64(self._total(residuals).item() if residuals.isfinite().all() else np.nan)
+    def has_second_derivatives(self, x: Tensor) -> bool:
+        return self._has_products or not self.is_derived
 
-    def _differentiate(
-        self, output: Any, leaves: list[Tensor], create_graph: bool, reads: bool = True
-    ) -> tuple[PerProblem, list[Tensor]]:
-        with torch.enable_grad():
-            return super()._differentiate(
-                self._total(self.form.flatten(output)), leaves, create_graph, reads
-            )
-
-    def value_and_gradient(self, x: Tensor) -> tuple[PerProblem, Tensor]:
-        if self.is_derived:
-            self.njev += 1
-            cost, _, gradients = self._autograd(x, create_graph=False)
-            return cost, self._mended(x, cost, self.variables.flatten(gradients))
-        if not np.isfinite(cost := self.value(x)):
-            return cost, torch.zeros_like(x)
-        return cost, self.linearize(x).egrad
-
-    def gradient(self, x: Tensor, cost: PerProblem | None = None) -> Tensor:
-        return self.value_and_gradient(x)[1]
+    def sparsity(self) -> Any:
+        pattern = self._compression and self._compression.pattern
+        if pattern is None:
+            return None
+        is_whole = scipy.sparse.csr_array(self._omitted[:, None] * 1.0)
+        by_entries = self.unknowns.by_entries(pattern)
+        by_entries = by_entries + is_whole @ scipy.sparse.csr_array(
+            np.ones((1, by_entries.shape[1]))
+        )
+        return self.form.complex_pattern(by_entries)
 
     def final_gradient(self, x: Tensor, egrad: Tensor | None) -> Tensor:
         found = self.linearize(x).egrad if self.unknowns.count else torch.zeros_like(x)
         return found if egrad is None else egrad
-
-    # The Jacobian.
 
     def linearize(self, x: Tensor) -> Linearization:
         """Linearize at a point where the residuals are finite."""
@@ -259,7 +225,8 @@ class SumOfSquares(Objective):
         else:
             # A few wide rows are left to conjugate gradients, which take a step for each.
             is_dense = too_wide.sum() > FEW_UNKNOWNS and rows * unknowns.count <= MOST_DENSE
-        if is_dense:
+        size = rows * unknowns.groups
+        if is_dense or (found.nnz > DENSE_SHARE * size and not too_wide.any()):
             self._groups, self._omitted = None, np.zeros(rows, bool)
             self._compression = Compression(unknowns.count)
             return

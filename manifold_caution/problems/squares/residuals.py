@@ -13,22 +13,24 @@ from ...manifolds.linalg import real_view
 from ..variables import Variables
 
 
-def _parts(output: Any) -> tuple[list[Tensor], bool]:
+def _parts(output: Any, batch_dims: int) -> tuple[list[Tensor], bool]:
     """Return the residuals' tensors, and whether there are several. Numbers in a list make one."""
     if not isinstance(output, tuple | list):
         return [as_tensor(output, "fun's result")], False
     if not any(isinstance(part, Tensor) or np.ndim(part) for part in output):
         return [as_tensor(output, "fun's result")], False
     parts = [as_tensor(part, "Each part of fun's result") for part in output]
-    if any(part.ndim for part in parts):
+    if any(part.ndim != batch_dims for part in parts):
         return parts, True
-    return [torch.cat([part.reshape(1) for part in parts])], False
+    return [torch.stack(torch.broadcast_tensors(*parts), -1)], False
 
 
 class ResidualForm:
     """The shapes of the residuals, as the first call gave them.
 
     Attributes:
+        shapes: Each part's in one problem, and whether it is complex.
+        lengths: Each part's real entries.
         length: The number of real entries. A complex residual has two, side by side.
         count: The number of residuals.
         eps: The precision of the coarsest part.
@@ -36,19 +38,27 @@ class ResidualForm:
 
     def __init__(self, output: Any, variables: Variables) -> None:
         self._variables = variables
-        parts, self._several = _parts(output)
+        batch_shape, lead = variables.batch_shape, variables.batch_dims
+        parts, self._several = _parts(output, lead)
+        for shape in (tuple(part.shape) for part in parts if part.shape[:lead] != batch_shape):
+            raise ValueError(
+                f"With batch=True, fun's residuals need a leading axis of {batch_shape[0]} "
+                f"problems, but have shape {shape}."
+            )
         self._forms = [(tuple(part.shape), part.is_complex()) for part in parts]
+        self.shapes = [(shape[lead:], is_complex) for shape, is_complex in self._forms]
         self._dtypes = [part.dtype for part in parts]
-        self._lengths = [real_view(part).numel() for part in parts]
-        self.length, self.count = sum(self._lengths), sum(part.numel() for part in parts)
+        counts = [part.shape[lead:].numel() for part in parts]
+        self.lengths = [n * (1 + p.is_complex()) for n, p in zip(counts, parts, strict=True)]
+        self.length, self.count = sum(self.lengths), sum(counts)
         if not self.length:
             raise ValueError("fun returned no residuals.")
         self.eps = max(torch.finfo(dtype).eps for dtype in self._dtypes)
-        self._is_complex = np.repeat([p.is_complex() for p in parts], [p.numel() for p in parts])
+        self._is_complex = np.repeat([part.is_complex() for part in parts], counts)
 
     def parts(self, output: Any) -> list[Tensor]:
         """Return the real tensors that `fun`'s result holds."""
-        parts = _parts(output)[0]
+        parts = _parts(output, self._variables.batch_dims)[0]
         if (forms := [(tuple(p.shape), p.is_complex()) for p in parts]) != self._forms:
             raise ValueError(
                 f"fun's residuals changed shape, from {_shown(self._forms)} to {_shown(forms)}. "
@@ -57,15 +67,16 @@ class ResidualForm:
         return [real_view(part.to_dense()) for part in parts]
 
     def flatten(self, output: Any) -> Tensor:
-        like = self._variables.given
-        return torch.cat([part.reshape(-1).to(like) for part in self.parts(output)])
+        like, pairs = self._variables.given, zip(self.parts(output), self.lengths, strict=True)
+        parts = [part.reshape(*like.shape[:-1], length).to(like) for part, length in pairs]
+        return torch.cat(parts, -1) if len(parts) > 1 or not parts[0].requires_grad else parts[0]
 
     def to_user(self, flat: Tensor) -> Any:
         parts: list[Any] = []
         for part, (shape, is_complex), dtype in zip(
-            flat.split(self._lengths), self._forms, self._dtypes, strict=True
+            flat.split(self.lengths, -1), self._forms, self._dtypes, strict=True
         ):
-            part = torch.view_as_complex(part.clone().view(-1, 2)) if is_complex else part
+            part = torch.view_as_complex(part.reshape(-1, 2).clone()) if is_complex else part
             part = part.reshape(shape).to(dtype, copy=True)
             parts.append(part.numpy() if self._variables.numpy else part)
         return tuple(parts) if self._several else parts[0]
@@ -75,12 +86,12 @@ class ResidualForm:
         """The residual to which each real entry belongs."""
         return np.repeat(np.arange(self.count), 1 + self._is_complex)
 
-    def squares(self, flat: Tensor) -> Tensor:
-        """Return |r|² for each residual."""
-        if self.count == self.length:
-            return flat * flat
-        owners = torch.from_numpy(self.owners).to(flat.device)
-        return flat.new_zeros(self.count).index_add(0, owners, flat * flat)
+    def complex_pattern(self, real: Any) -> Any:
+        """Turn a pattern of real entries into the user's, with one place for a complex number."""
+        blocks = self._variables.blocks
+        sizes = [block.length // (1 + block.is_complex) for block in blocks]
+        columns = np.repeat([block.is_complex for block in blocks], sizes)
+        return (abs(_splitter(self._is_complex)) @ real @ abs(_splitter(columns)).T).tocsr() != 0
 
     def real_matrix(self, given: Any, name: str, pattern: bool = False) -> Any:
         """Return the user's Jacobian, or its `pattern`, with real entries as rows and columns.

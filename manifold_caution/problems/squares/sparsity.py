@@ -82,7 +82,7 @@ class Compression:
     """
 
     def __init__(self, columns: int, pattern: Pattern | None = None) -> None:
-        self._columns, self._pattern = columns, pattern
+        self._columns, self.pattern = columns, pattern
         if pattern is not None:
             pattern.sort_indices()
             self._colour_of = colour(pattern)
@@ -90,13 +90,13 @@ class Compression:
 
     def selections(self) -> Iterator[Array]:
         """Yield, for each colour, whether each column has it."""
-        if self._pattern is None:
+        if self.pattern is None:
             return (np.arange(self._columns) == k for k in range(self._columns))
         return (self._colour_of == shade for shade, *_ in self._colours)
 
     def recover(self, products: Iterator[Array]) -> Any:
         """Return the matrix that has these products with the `selections`."""
-        if (pattern := self._pattern) is None:
+        if (pattern := self.pattern) is None:
             return np.array(list(products), np.float64).T
         data = np.empty(pattern.nnz)
         for (_, places, rows), product in zip(self._colours, products, strict=True):

@@ -196,7 +196,9 @@ class Model:
         """Return the point that a step reaches. An entry that reaches a bound is exactly on it."""
         problem, change = self.problem, self.basis @ (self.scales * step)
         y = self.point.retract(torch.from_numpy(change).to(self.x))
-        slack = PERTURBATION_UNITS * problem.variables.eps * (abs(on_host(self.x)) + abs(change))
+        # The step's own rounding is in proportion to the longest of its parts, in their units.
+        sizes = abs(on_host(self.x)) + abs(change) + abs(step).max(initial=0) * problem.units
+        slack = PERTURBATION_UNITS * problem.variables.eps * sizes
         for limit in (problem.constraints.low, problem.constraints.high):
             lands = (abs(on_host(y - limit)) <= slack) & (change != 0)
             y = torch.where(torch.from_numpy(lands).to(y.device), limit, y)
@@ -221,7 +223,8 @@ def _frame(
         return basis, basis, units[is_free], np.full(basis.shape[1], True)
     # The points of a variable are independent, so one projection serves an axis of each.
     size, like = block.length // block.points, real_view(space.x)
-    axes = torch.eye(size, device="cpu").to(like)[:, None].expand(size, block.points, size)
+    is_flat = block.flat_entries  # which keep their own axes
+    axes = torch.from_numpy(np.diag(~is_flat[:size])).to(like)[:, None].expand(-1, block.points, -1)
     projected = [
         space.project(from_real_view(axis.reshape(like.shape).contiguous(), space.x))
         for axis in axes
@@ -238,6 +241,14 @@ def _frame(
     whole = np.zeros((2, block.points, size, block.points, size))
     whole[0, points, :, points], whole[1, points, :, points] = left, vectors @ left
     basis, vectors = whole.reshape(2, block.length, -1)[..., is_tangent]
-    scale = magnitudes.max() if space.has_length_scale else max(magnitudes.max(), 1)
-    dimension = basis.shape[1]
-    return basis, vectors, np.full(dimension, scale or 1.0), np.full(dimension, False)
+    scale = max(magnitudes[~is_flat].max(), not space.has_length_scale)
+    scales, flat = (
+        np.r_[np.full(basis.shape[1], scale or 1.0), units[is_flat]],
+        np.eye(block.length)[:, is_flat],
+    )
+    return (
+        np.c_[basis, flat],
+        np.c_[vectors, flat],
+        scales,
+        np.arange(len(scales)) >= basis.shape[1],
+    )

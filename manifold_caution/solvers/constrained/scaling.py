@@ -48,9 +48,8 @@ class Scaling:
         self.lengths = lengths = torch.from_numpy(self._flat_units.copy()).to(x)
         for block, size in zip(variables.blocks, self.point.sizes(), strict=True):
             if not block.is_entrywise:
-                lengths[..., block.span] = self.column(
-                    np.where(size > 0, size / block.points**0.5, 1)
-                )
+                curved = block.span.start + np.flatnonzero(~block.flat_entries)
+                lengths[..., curved] = self.column(np.where(size > 0, size / block.points**0.5, 1))
         self.values = rows.values(x)
         noise = rows.noise(x, self.values)
         # Short against a unit, and long against the rounding of a large offset.

@@ -35,6 +35,8 @@ def solve_constrained(
     violation = rows.largest_violation(rows.values(outcome.x))
     result.violation = for_user(objective.variables, violation)
     result.multipliers = rows.multipliers(multipliers)
+    assert result._answer is not None
+    result._answer = result._answer._replace(rows=rows, multipliers=multipliers)
     return result
 
 

@@ -28,11 +28,11 @@ class DenseFactor:
 
     is_exact = True
 
-    def __init__(self, a: Array, r: Array, error: float) -> None:
-        """Below the share `error` of the largest, a singular value counts as zero."""
+    def __init__(self, a: Array, r: Array, error: float, greatest: Any = None) -> None:
+        """Below the share `error` of the `greatest`, a singular value counts as zero."""
         projected, triangle = scipy.linalg.qr_multiply(a, r)
         u, values, axes = (part.numpy() for part in svd(torch.from_numpy(triangle)))
-        rank = (values > error * values[0]).sum()
+        rank = (values > error * (greatest or values[0])).sum()
         self._values, self._axes = values[:rank], axes[:rank]
         self._projected = projected @ u[:, :rank]
 
@@ -46,22 +46,48 @@ class DenseFactor:
         return y if len(along) == len(b) else y + (b - along @ self._axes) / (1 + damping)
 
 
+class SeparatedFactor:
+    """The same where only some columns are damped. The others are eliminated first."""
+
+    is_exact = True
+
+    def __init__(self, a: Array, r: Array, error: float, is_damped: Array) -> None:
+        self._is_damped, (linear, rest) = is_damped, (a[:, ~is_damped], a[:, is_damped])
+        self._inverse = np.linalg.pinv(linear, error)
+        self._coupling, self._offset = self._inverse @ rest, self._inverse @ r
+        reduced = rest - linear @ self._coupling, r - linear @ self._offset
+        self._reduced = DenseFactor(*reduced, error, greatest=np.linalg.norm(rest))
+
+    def _joined(self, damped: Array, linear: Array) -> Array:
+        y = np.empty(len(self._is_damped))
+        y[self._is_damped], y[~self._is_damped] = damped, linear - self._coupling @ damped
+        return y
+
+    def step(self, damping: float) -> Array:
+        return self._joined(self._reduced.step(damping), -self._offset)
+
+    def solve(self, b: Array, damping: float) -> Array:
+        linear = b[~self._is_damped]
+        damped = self._reduced.solve(b[self._is_damped] - linear @ self._coupling, damping)
+        return self._joined(damped, self._inverse @ (linear @ self._inverse))
+
+
 class SparseSolver:
     """QDLDL's factorization of one matrix at a time, which is ordered once for each pattern."""
 
     def __init__(self) -> None:
         self._upper: Any = None
         self._solver: Any = None
-        self._damping = np.nan
+        self._damping: Any = np.nan
 
-    def solve(self, upper: Any, damping: float, b: Array) -> Array:
+    def solve(self, upper: Any, damping: Any, b: Array) -> Array:
         """`upper` is a triangle in sorted compressed columns, with the whole diagonal stored."""
-        if upper is not self._upper or damping != self._damping:
+        if upper is not self._upper or np.any(damping != self._damping):
             self._factorize(upper, damping)
             self._upper, self._damping = upper, damping
         return self._solver.solve(b)
 
-    def _factorize(self, upper: Any, damping: float) -> None:
+    def _factorize(self, upper: Any, damping: Any) -> None:
         damped = upper.copy()
         damped.data[upper.indptr[1:] - 1] += damping
         if self._upper is not None and all(
@@ -74,7 +100,7 @@ class SparseSolver:
         try:
             self._solver = qdldl.Solver(damped, upper=True)
         except RuntimeError:  # rounding has cancelled the damping in a pivot
-            if not damping < 1:
+            if not np.min(damping) < 1:
                 raise
             self._factorize(upper, 10 * damping)
 
@@ -91,11 +117,11 @@ class SparseFactor:
 
     is_exact = True
 
-    def __init__(self, upper: Any, solver: SparseSolver) -> None:
-        self._upper, self._solver = upper, solver
+    def __init__(self, upper: Any, solver: SparseSolver, damped: Array, least: float) -> None:
+        self._upper, self._solver, self._damped, self._least = upper, solver, damped, least
 
     def solve(self, b: Array, damping: float) -> Array:
-        return self._solver.solve(self._upper, damping, b)
+        return self._solver.solve(self._upper, np.maximum(damping * self._damped, self._least), b)
 
 
 class DiagonalFactor:

@@ -30,9 +30,11 @@ for an undamped step, if autograd makes Newton's steps the cheaper ones."""
 class LevenbergMarquardt:
     """One run of the method. `descend` may be called again after `move`."""
 
-    def __init__(self, objective: SumOfSquares, run: Run, here: Linearization) -> None:
+    def __init__(
+        self, objective: SumOfSquares, run: Run, here: Linearization, workspace: Workspace
+    ) -> None:
         self.objective, self.run, self.here = objective, run, here
-        self._workspace = Workspace(objective.unknowns)
+        self._workspace = workspace
         self.model, self._damping = Model(here, self._workspace, 0.0), 0.0
         self._radius = self._size() or np.sqrt(2 * here.cost)
         self._norm = here.basis.point.gradient_norm(here.egrad)

@@ -8,12 +8,19 @@ from torch import Tensor
 
 from ...problems.point import on_host
 from ...problems.squares.basis import Unknowns
-from ...problems.squares.objective import FEW_UNKNOWNS, MOST_DENSE, WIDEST_STORED, Linearization
+from ...problems.squares.objective import (
+    DENSE_SHARE,
+    FEW_UNKNOWNS,
+    MOST_DENSE,
+    WIDEST_STORED,
+    Linearization,
+)
 from ...problems.squares.products import column_norms, scaled_columns, signed_uniform
 from ...problems.squares.sparsity import without_rows
 from .factors import (
     DenseFactor,
     DiagonalFactor,
+    SeparatedFactor,
     SparseFactor,
     SparseSolver,
     factor_fits,
@@ -41,23 +48,29 @@ class Workspace:
     """What the models of one run share."""
 
     def __init__(self, unknowns: Unknowns) -> None:
-        self.unknowns = unknowns
+        self.unknowns, self.pools = unknowns, unknowns.pools
+        self.damped: Array = np.ones(unknowns.count)
+        """1 for each unknown that the damping acts on, and 0 for any other."""
         self._solver, self._fits, self._entries_counted = SparseSolver(), False, 0
 
     def pooled(self, norms: Array) -> Array:
         """Give all the unknowns of a point one norm, since its basis is arbitrary."""
-        groups = self.unknowns.group_of
-        means = np.bincount(groups, norms**2)[groups] / np.bincount(groups)[groups]
-        return np.where(self.unknowns.has_basis, np.sqrt(means), norms)
+        pools = self.pools
+        return np.sqrt(np.bincount(pools, norms**2)[pools] / np.bincount(pools)[pools])
 
     def factor(self, a: Any, r: Array, error: float, eps: float) -> Any:
         if isinstance(a, np.ndarray):
-            return DenseFactor(a, r, max(error, eps * np.sqrt(max(a.shape))))  # QR's own rounding
+            error = max(error, eps * np.sqrt(max(a.shape)))  # QR's own rounding
+            if self.damped.all():
+                return DenseFactor(a, r, error)
+            return SeparatedFactor(a, r, error, self.damped > 0)
         if a.nnz > GROWTH * self._entries_counted:
             self._fits, self._entries_counted = factor_fits(a, self.unknowns.group_of), a.nnz
         if not (self._fits and a.nnz):
             return DiagonalFactor()
-        return SparseFactor(upper_normal_matrix(a), self._solver)
+        return SparseFactor(
+            upper_normal_matrix(a), self._solver, self.damped, LEAST_DAMPING * error
+        )
 
 
 class Model:
@@ -76,7 +89,9 @@ class Model:
         matrix, self._wide = here.matrix, None
         count = matrix.shape[1]
         small = count <= FEW_UNKNOWNS and count * matrix.shape[0] <= MOST_DENSE
-        if small and not isinstance(matrix, np.ndarray):
+        if not isinstance(matrix, np.ndarray) and (
+            small or matrix.nnz > DENSE_SHARE * count * matrix.shape[0]
+        ):
             matrix = matrix.toarray()
         squares = column_norms(matrix, here.weights) ** 2
         if here.omitted.any():
@@ -108,7 +123,7 @@ class Model:
         self._is_exact = self._factor.is_exact and not (self._projects or too_wide.any())
         # Directions that only the missing rows determine must not swamp the preconditioner.
         self.shift = here.error**0.5 if too_wide.any() or self._projects else 0.0
-        self._is_dense = isinstance(self._factor, DenseFactor)
+        self._is_dense = isinstance(self._factor, DenseFactor | SeparatedFactor)
         self.least_damping = 0.0 if self._is_dense else LEAST_DAMPING * here.error
         self.gradient = self._restrict(on_host(here.egrad) @ here.basis.vectors / self.scales)
 
@@ -162,7 +177,9 @@ class Model:
         normal, inverse = (
             scipy.sparse.linalg.LinearOperator((len(b), len(b)), apply, dtype=np.float64)
             for apply in (
-                lambda y: self._restrict(self._adjoint(self._times(y)) + damping * y),
+                lambda y: self._restrict(
+                    self._adjoint(self._times(y)) + damping * y * self.workspace.damped
+                ),
                 lambda c: self._project(self._factor.solve(c, factored + self.shift)),
             )
         )

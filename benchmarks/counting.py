@@ -79,6 +79,8 @@ def _launches(name: str, args: Any) -> int:
         return math.ceil(len(args[0]) / CAT_TENSORS)
     if name.startswith(FACTORIZATIONS) and "norm" not in name:  # CUDA may loop over a batch
         return args[0].shape[:-2].numel()
+    if name == "baddbmm":
+        return 2  # it first copies its addend into the result
     return SORT if name in ("sort", "median") else 1
 
 

@@ -2,7 +2,8 @@
 
 Both get the same residuals, with autograd and their default settings, and Theseus its implicit
 mode. Install it with
-`pip install --no-build-isolation --no-deps theseus-ai==0.2.3 torchkin semantic-version`.
+`pip install --no-build-isolation --no-deps theseus-ai==0.2.3 torchlie torchkin semantic-version`
+and `pip install urdf-parser-py`.
 """
 
 import warnings

@@ -46,10 +46,14 @@ class Dealt(Stack):
         return arrived
 
     def fetch(self, *lists: Tensors) -> None:
+        self._written = []  # of a step that failed
+        self._bring(*lists)
+
+    def _bring(self, *lists: Tensors) -> None:
         shards = [self.layout.stored(tensors[k]) for k in self._order for tensors in lists]
         parcels = _padded(torch.stack(shards), self._height)
         arrived = self._exchange(parcels).unflatten(0, (self._size, self._each, len(lists)))
-        self._written, rows = [], len(self.layout.param)
+        rows = len(self.layout.param)
         self._fetched = {
             id(tensors[0]): arrived[:, :, k].transpose(0, 1).flatten(1, 2)[:, :rows].contiguous()
             for k, tensors in enumerate(lists)
@@ -57,7 +61,7 @@ class Dealt(Stack):
 
     def see(self, tensors: Tensors) -> Tensor:
         if id(tensors[0]) not in self._fetched:
-            self.fetch(tensors)
+            self._bring(tensors)
         return self.layout.view.apply(self._fetched.pop(id(tensors[0])), stacked=True)
 
     def joined(self, tensors: Tensors) -> Tensor:

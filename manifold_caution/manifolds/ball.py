@@ -9,7 +9,8 @@ from torch import Tensor
 
 from .base import options_repr, parse_ndim, parse_radius
 from .closed_set import ConeSpace, ConvexSet
-from .linalg import dot, largest, length, nonzero, ratio, unit, widened
+from .linalg import dot, largest, length, nonzero, unit, widened
+from .space import with_length
 
 BOUNDARY = 8
 """A point within this many ε of the radius is on the boundary. Normalising errs by up to 4."""
@@ -26,7 +27,7 @@ class BallSpace(ConeSpace):
         return dot(self.x, self.x, self.ndim).sqrt() >= inner
 
     def resized(self, v: Tensor, share: float) -> Tensor:
-        return v * ratio(share * self.manifold.radius, length(v, self.ndim))
+        return with_length(v, length(v, self.ndim), share * self.manifold.radius)
 
     def _outward(self, v: Tensor) -> Tensor:
         return dot(self._normal, v, self.ndim)

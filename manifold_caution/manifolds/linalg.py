@@ -81,11 +81,6 @@ def nonzero(a: Tensor) -> Tensor:
     return a.clamp_min(torch.finfo(a.dtype).tiny)
 
 
-def ratio(a: Tensor | float, size: Tensor) -> Tensor:
-    """Return a / size, or 0 for a size that is zero or NaN."""
-    return torch.div(a, size).nan_to_num_(0, 0, 0)
-
-
 def unit(a: Tensor, ndim: int) -> Tensor:
     """Scale to norm 1 over the last `ndim` axes, however large or small `a` is. Zero stays zero."""
     a = a / nonzero(largest(a, ndim))

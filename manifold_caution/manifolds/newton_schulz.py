@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .linalg import is_wide, length, ratio, tall, working_dtype
-from .space import EmbeddedSpace
+from .linalg import is_wide, length, tall, working_dtype
+from .space import EmbeddedSpace, with_length
 
 LONGEST_STEP = 2.0
 """In radii and in the spectral norm. After it, a matrix has σ₁² − 1 ≤ 8."""
@@ -25,6 +25,8 @@ STEEPEST = 1.6
 """The most by which Newton and Schulz's cubic is sped up. It then keeps the sign of any value up to
 1.08, and is bounded by 1 up to 1.25."""
 BOUND_SQUARINGS, NORM_SQUARINGS, VECTOR_SQUARINGS = 2, 5, 9
+HELD_NORM = 128
+"""A square then fits in float16, and the entries of a large matrix are far above its least."""
 NORM_ERROR = 1.02
 """The most by which a step can be longer than it was measured, as a factor."""
 
@@ -37,23 +39,23 @@ def product_dtype(x: Tensor) -> torch.dtype:
     return torch.float16 if is_accelerated(x) and x.dtype == torch.float32 else x.dtype
 
 
-def _add_product(c: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
-    """Return β·c + α·a·b in one launch, with any leading axes."""
+def _add_product(
+    c: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1, overwrites: bool = False
+) -> Tensor:
+    """Return β·c + α·a·b, with any leading axes. A copy is spared if `c` is not needed again."""
     stacks = (m.reshape(-1, *m.shape[-2:]) for m in (c, a, b))
-    return torch.baddbmm(*stacks, beta=beta, alpha=alpha).view(c.shape)
+    function: Any = Tensor.baddbmm_ if overwrites else torch.baddbmm
+    return function(*stacks, beta=beta, alpha=alpha).view(c.shape)
 
 
-def _gram(x: Tensor, gain: float = 1) -> Tensor:
-    """Return the smaller of xᴴx and xxᴴ, times `gain`."""
-    a, b = (x, x.mH) if is_wide(x) else (x.mH, x)
-    return (
-        a @ b if gain == 1 else _add_product(a.new_empty(*a.shape[:-1], b.shape[-1]), a, b, 0, gain)
-    )
+def _gram(x: Tensor) -> Tensor:
+    """Return the smaller of xᴴx and xxᴴ."""
+    return x @ x.mH if is_wide(x) else x.mH @ x
 
 
-def _gain(x: Tensor) -> int:
-    """Return what lifts the square of a matrix of norm 1 clear of float16's subnormal numbers."""
-    return min(*x.shape[-2:], 2**14)
+def _norm(x: Tensor) -> Tensor:
+    """Return Frobenius's. A CPU adds term by term, and would err by half on 10⁸ of them."""
+    return length(length(x, 1), 2) if x.is_cpu else length(x, 2)
 
 
 def _factors(x: Tensor, f: Tensor) -> tuple[Tensor, Tensor]:
@@ -66,7 +68,7 @@ def _scaled_down(x: Tensor, eps: float = 0.0) -> tuple[Tensor, Tensor]:
     peak = torch.linalg.vector_norm(x, torch.inf, (-2, -1), keepdim=True)
     peak.clamp_min_(max(eps, torch.finfo(x.dtype).tiny))
     scaled = torch.div(x, peak, out=torch.empty_like(x, dtype=product_dtype(x)))
-    norm = length(scaled, 2).clamp_min_(1)
+    norm = _norm(scaled).clamp_min_(1)
     return scaled.div_(norm), peak * norm
 
 
@@ -81,38 +83,30 @@ def orthogonalized(
     return x
 
 
-def _squared(gram: Tensor, times: int, gain: float = 1) -> tuple[Tensor, list[Tensor]]:
-    """Square a matrix again and again. Return it with the norm 1, and each norm that it had.
-
-    Zeros give NaN.
-    """
-    norms = []
-    for count in range(times + 1):
-        gram = _gram(gram, gain) if count else gram
-        norms.append(length(gram, 2))
-        gram.div_(norms[-1])
-    return gram, norms
-
-
 def norm_bound(x: Tensor) -> Tensor:
     """Return Schatten's 16-norm: at least σ₁, and for a rank of 1024 at most 1.54 times it."""
-    scaled, size = _scaled_down(x)
-    *others, share = _squared(_gram(scaled), BOUND_SQUARINGS)[1]
-    for norm in reversed(others):
+    power, size = _scaled_down(x)
+    power, norms = _gram(power), []
+    for _ in range(BOUND_SQUARINGS):
+        norms.append(_norm(power))
+        power = _gram(power.div_(norms[-1]))
+    share = _norm(power)
+    for norm in reversed(norms):
         share = share.sqrt_().mul_(norm)
     return size * share.sqrt_().nan_to_num_(0)
 
 
-def leading_vector(x: Tensor, is_unit: bool = False, squarings: int = VECTOR_SQUARINGS) -> Tensor:
+def leading_vector(x: Tensor, squarings: int = VECTOR_SQUARINGS) -> Tensor:
     """Return a right singular vector of `tall(x)`, as a column, on which it has nearly its norm.
 
-    That norm must be about 1, or else the Frobenius norm, if `x` `is_unit`. This is the power
-    method with 2^(squarings + 2) steps. It starts from the axis that has most of the result, so it
-    cannot miss. By default the norm is within 1e-3, however the values lie.
+    This is the power method with 2^(squarings + 2) steps. It starts from the axis that has most of
+    the result, so it cannot miss. By default the norm is within 1e-3, however the values lie.
     """
-    gram = _gram(x.to(product_dtype(x)), _gain(x) if is_unit else 1)
-    power = _squared(gram, squarings, _gain(x))[0].to(working_dtype(x.dtype))
-    power = power.mT if is_wide(x) else power
+    power, zero = x, x.new_zeros((), dtype=product_dtype(x))
+    for _ in range(squarings + 1):
+        held = torch.empty_like(power, dtype=zero.dtype)
+        power = _gram(torch.addcdiv(zero, power, _norm(power), value=HELD_NORM, out=held))
+    power = (power.mT if is_wide(x) else power).to(working_dtype(x.dtype))
     best = power.diagonal(dim1=-2, dim2=-1).real.argmax(-1)[..., None, None]
     v = power @ (power @ (power @ power.gather(-1, best.expand(*power.shape[:-1], 1))))
     return (v / length(v, 2)).nan_to_num_(0)
@@ -125,12 +119,9 @@ class Shortening(EmbeddedSpace):
     _known_length = math.inf
 
     def resized(self, v: Tensor, share: float) -> Tensor:
-        scaled, size = _scaled_down(v)
-        size = size * length(
-            tall(scaled) @ leading_vector(scaled, True, NORM_SQUARINGS).to(scaled), 2
-        )
+        size = length(tall(v) @ leading_vector(v, NORM_SQUARINGS), 2)
         self._known_length = abs(share) * NORM_ERROR
-        return v * ratio(share * self.radius, size)
+        return with_length(v, size, share * self.radius)
 
     def end_of(self, v: Tensor) -> tuple[Tensor, Tensor | float]:
         """Return x + v in radii, with `v` cut to the `LONGEST_STEP`, and a bound on its length."""
@@ -179,7 +170,9 @@ def _whitened(y: Tensor, excess: Tensor, greatest: float) -> Tensor:
     for rate in rest:
         inner = _add_product(excess, excess, excess, last * last - 2 * last, last * last)
         excess, last = _add_product(excess, excess, inner, 1 - 2 * last), rate
-        change = _add_product(change.add(excess, alpha=-rate), change, excess, alpha=-rate)
+        change = _add_product(
+            change.add(excess, alpha=-rate), change, excess, 1, -rate, overwrites=True
+        )
     # `change` is a polynomial in a Hermitian matrix, so it may go on either side.
     return y.add_(torch.matmul(*_factors(y.to(change.dtype), change)))
 
@@ -211,5 +204,5 @@ def clipped(y: Tensor, step: Tensor | float) -> Tensor:
     above.diagonal(dim1=-2, dim2=-1).add_(0.5)
     # With the projection on both sides, its error barely touches the values under 1.
     # Their rounding would blur the tied values, were it not for the remainder.
-    excess = _add_product(above.mH @ remainder, above.mH, excess) @ above
+    excess = _add_product(above.mH @ remainder, above.mH, excess, overwrites=True) @ above
     return _whitened(y, excess, GREATEST_EXCESS)

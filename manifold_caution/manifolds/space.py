@@ -13,6 +13,12 @@ from .oblique import is_orthogonal, project_orthogonally
 
 Memory = MutableMapping[str, Tensor]
 """Warm starts that one point leaves for the next."""
+SHORTEST_UPDATE = 1e-3
+"""Adam's and Muon's updates are about 1 long. One under this is rounding, or is damped by `eps`."""
+
+
+def with_length(update: Tensor, length: Tensor, wanted: Tensor | float) -> Tensor:
+    return update * torch.div(wanted, length.clamp_min(SHORTEST_UPDATE))
 
 
 class TangentSpace:

@@ -41,7 +41,8 @@ class SpectralBallSpace(SpectralCone):
 class SpectralBall(ConvexSet):
     """Matrices, real or complex, whose largest singular value is at most `radius`.
 
-    A linear layer with such a weight has the Lipschitz constant `radius`, or less.
+    A linear layer with such a weight has the Lipschitz constant `radius`, or less. Off the CPU, a
+    large weight may exceed the radius by 2e-3 of it.
     """
 
     is_described_by_repr = True

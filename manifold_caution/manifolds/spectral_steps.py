@@ -125,7 +125,7 @@ class SphereSteps(BallSteps):
         elif self.manifold.radius and "singular_vector" in self.memory:
             v = self.memory["singular_vector"].unsqueeze(-1)  # which the last retraction left
         else:  # a radius must not be measured by a vector that may be stale
-            v = leading_vector(self.x / length(self.x, 2), is_unit=True)
+            v = leading_vector(self.x)
         value = length(q := tall(self.x) @ v, 2)
         q = q / nonzero(value)
         return (v, q, value) if is_wide(self.x) else (q, v, value)
@@ -165,6 +165,6 @@ class RescaledSteps(SphereSteps):
     def retract(self, v: Tensor) -> Tensor:
         y = self.x + v
         y /= torch.linalg.vector_norm(y, torch.inf, (-2, -1), keepdim=True)
-        top = leading_vector(y.div_(length(y, 2)), is_unit=True)
+        top = leading_vector(y)
         self.memory["singular_vector"] = top.squeeze(-1)
         return y.mul_(self.radius / length(tall(y) @ top, 2))

@@ -15,8 +15,8 @@ from .base import (
     takes_no_size,
 )
 from .householder import HouseholderFrame, pole_reflector, reflect
-from .linalg import dot, largest, length, nonzero, ratio, unit, widened
-from .space import EmbeddedSpace, Memory, TangentSpace
+from .linalg import dot, largest, length, nonzero, unit, widened
+from .space import EmbeddedSpace, Memory, TangentSpace, with_length
 
 
 class SphereSpace(EmbeddedSpace):
@@ -48,7 +48,7 @@ class SphereSpace(EmbeddedSpace):
 
     def resized(self, v: Tensor, share: float) -> Tensor:
         radius = self.manifold.radius or length(self.x, self.ndim)
-        return v * ratio(share * radius, length(v, self.ndim))
+        return with_length(v, length(v, self.ndim), share * radius)
 
     def hessian_correction(self, egrad: Tensor, v: Tensor) -> Tensor:
         return -self.manifold.along(self.x, egrad) * v

@@ -23,7 +23,7 @@ from .step import RelativeStep, Step
 
 QUINTIC = 3.4445, -4.7750, 2.0315
 """Jordan's coefficients. They keep [0, 1.2] within itself, and diverge only beyond 1.26."""
-DEFAULT_LR, ADAMW_BETAS, ADAMW_EPS = 0.02, (0.9, 0.95), 1e-8
+ADAMW_BETAS, ADAMW_EPS = (0.9, 0.95), 1e-8
 _GAINS = {
     "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
     "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
@@ -97,12 +97,13 @@ class Muon(RuleOptimizer):
     direction is tangent and `lr` is the step's length as a share of the radius.
 
     Args:
-        params: Parameters or groups, as usual, or a module, whose embeddings then get AdamW. So
-            does any weight of under two axes, and any group with `"use_muon": False`.
+        params: Parameters or groups, as usual, or a module, whose embeddings, gains and vectors
+            then get AdamW. So does any weight of under two axes, and any group with
+            `"use_muon": False`.
         mask: As for `CautiousManifold`, whose own mask wins. AdamW's weights get "tangent" in
             place of None, unless their group has `"use_muon": False` and a mask of its own.
-        adamw_lr: AdamW's rate. It follows a scheduler in proportion to `lr`. A group with
-            `"use_muon": False` may have an "lr", "betas" and "eps" of its own.
+        adamw_lr: AdamW's rate, while `lr` is the greatest that it has been. It falls in proportion
+            to `lr`. A group with `"use_muon": False` has it as an "lr" of its own.
         cautious_decay: Decay only the entries where the update and the weight have one sign.
     """
 
@@ -111,7 +112,7 @@ class Muon(RuleOptimizer):
     def __init__(
         self,
         params: Any,
-        lr: float | Tensor = DEFAULT_LR,
+        lr: float | Tensor = 0.02,
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
@@ -128,23 +129,42 @@ class Muon(RuleOptimizer):
         defaults: Group = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "eps": eps}
         defaults |= {"nesterov": nesterov, "ns_coefficients": ns_coefficients, "ns_steps": ns_steps}
         defaults |= {"adjust_lr_fn": adjust_lr_fn, "mask": mask, "adamw_lr": adamw_lr}
-        groups = _groups_of(params) if isinstance(params, nn.Module) else params
+        self._non_matrices = (
+            _non_matrices(params) if isinstance(params, nn.Module) else set[Tensor]()
+        )
+        groups = params.named_parameters() if isinstance(params, nn.Module) else params
         self._start(groups, defaults | {"use_muon": True} | if_set(cautious_decay=cautious_decay))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_non_matrices": self._non_matrices}
 
     def add_param_group(self, param_group: Group) -> None:
         given = self.defaults | param_group
-        if given["use_muon"]:
-            param_group["adamw_share"] = given["adamw_lr"] / (float(given["lr"]) or DEFAULT_LR)
-        else:
+        if not given["use_muon"]:
             own = {"lr": given["adamw_lr"], "eps": ADAMW_EPS, "mask": given["mask"] or "tangent"}
             param_group.update(own | param_group)
         super().add_param_group(param_group)
 
+    def _parse_group(self, group: Group) -> None:
+        super()._parse_group(group)
+        group["peak_lr"] = max(group.get("peak_lr", 0.0), float(group["lr"]))
+
+    def _merge_options(self, saved: Group, current: Group) -> Group:
+        if "ns_steps" not in saved:
+            raise ValueError("The state dict is not Muon's, so its rates and moments do not apply.")
+        return super()._merge_options({"peak_lr": saved.get("initial_lr", 0.0)} | saved, current)
+
     def _options(self, group: Group, weight: Weight) -> Group:
-        if not group["use_muon"] or len(weight.view.seen) >= 2:
+        is_matrix = len(weight.view.seen) >= 2 and weight.param not in self._non_matrices
+        if is_matrix or not group["use_muon"]:
             return group
-        lr, mask = group["lr"] * group["adamw_share"], group["mask"] or "tangent"
-        return group | {"use_muon": False, "lr": lr, "eps": ADAMW_EPS, "mask": mask}
+        lr = group["adamw_lr"] * (float(group["lr"]) / group["peak_lr"] if group["peak_lr"] else 1)
+        return group | {
+            "use_muon": False,
+            "lr": lr,
+            "eps": ADAMW_EPS,
+            "mask": group["mask"] or "tangent",
+        }
 
     def _rule(self, group: Group) -> Rule:
         if group["use_muon"]:
@@ -160,12 +180,9 @@ class Muon(RuleOptimizer):
         return MuonStep if group["use_muon"] else super()._step_kind(group, stack)
 
 
-def _groups_of(model: nn.Module) -> list[Group]:
-    """Give AdamW the tables whose rows are looked up, and with them any head that is tied."""
-    lookups = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-    tables, named = {module.weight for module in lookups}, list(model.named_parameters())
-    groups = (
-        {"params": [pair for pair in named if pair[1] not in tables]},
-        {"params": [pair for pair in named if pair[1] in tables], "use_muon": False},
-    )
-    return [group for group in groups if group["params"]]
+def _non_matrices(model: nn.Module) -> set[Tensor]:
+    """Return the tables whose rows are looked up, the gains, and the vectors of any shape."""
+    kinds = nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm
+    found = {p for m in model.modules() if isinstance(m, kinds) for p in m.parameters(False)}
+    shaped = (p for p in model.parameters() if not nn.parameter.is_lazy(p))
+    return found | {p for p in shaped if sum(side > 1 for side in p.shape) < 2}

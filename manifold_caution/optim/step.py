@@ -41,7 +41,7 @@ class Step:
         self.stack, self.states = stack, states
         self.values = values or masters.values_of(stack.weights, states)
         x = stack.see(self.values)
-        self.space = stack.manifold.stepping_at(x, self._retraction(), self._warm_starts())
+        self.space = stack.manifold.stepping_at(x, self._retraction(), self._warm_starts(x))
         self.counts: Tensor | None = None
         self._moves: Tensor | None = None
         self._is_delivered = False
@@ -190,11 +190,13 @@ class Step:
         for state, tensor in zip(self.states, tensors, strict=True):
             state[name] = tensor
 
-    def _warm_starts(self) -> dict[str, Tensor]:
+    def _warm_starts(self, x: Tensor) -> dict[str, Tensor]:
         """Return those that every weight's state has."""
         keys = (k for k in self.states[0] if k.startswith(WARM_START) or k == _UNPREFIXED)
         return {
-            key.removeprefix(WARM_START): self.stack.joined([state[key] for state in self.states])
+            key.removeprefix(WARM_START): self.stack.joined(
+                [state[key] for state in self.states]
+            ).to(x.device)
             for key in keys
             if all(key in state for state in self.states)
         }

@@ -41,7 +41,7 @@ class Target(NamedTuple):
 def constrain(
     module: Module,
     names: Names | None = None,
-    manifold: geoopt.Manifold | Callable[[Tensor], geoopt.Manifold] | None = None,
+    manifold: geoopt.Manifold | Callable[[Tensor], geoopt.Manifold | None] | None = None,
     *,
     view: Callable[[Tensor], Tensor] | None = None,
 ) -> Module:
@@ -57,7 +57,8 @@ def constrain(
         names: A parameter's name, such as "encoder.proj.weight", a pattern such as
             "blocks.*.mlp.*.weight", or a list of those. A `*` matches dots too.
         manifold: Any manifold, or a function that returns one for each weight, as for a radius
-            that depends on the shape. It replaces an earlier constraint on these parameters.
+            that depends on the shape. A weight for which it returns None is left as it is. A
+            manifold replaces an earlier constraint.
             Without it, each must be a `geoopt.ManifoldParameter`, whose own manifold is recorded,
             so that it survives sharding and `assign=True`. `constrain(module)` does that for all.
         view: A function that only reshapes and permutes a weight, into what the manifold is to
@@ -70,11 +71,14 @@ def constrain(
     found = _manifold_parameters(module) if names is None else find(module, names)
     holders = shared_with([(place.owner, place.leaf) for place in found])
     traced: dict[torch.Size, View] = {}
-    manifolds: dict[int, geoopt.Manifold] = {}
     choices = []
+    params = {id(place.param): place for place in found}
+    manifolds = {key: _manifold_for(place, manifold) for key, place in params.items()}
+    found = [place for place in found if manifolds[id(place.param)] is not None]
+    holders = [
+        (m, leaf) for m, leaf in holders if manifolds[id(own_parameters(m)[leaf])] is not None
+    ]
     for place in found:
-        if id(place.param) not in manifolds:
-            manifolds[id(place.param)] = _manifold_for(place, manifold)
         cautious, shape = as_cautious(chosen := manifolds[id(place.param)]), place.param.shape
         if view is not None:
             seen = traced[shape] = traced.get(shape) or traced_view(view, shape, place.path)
@@ -129,13 +133,15 @@ def _manifold_parameters(module: nn.Module) -> list[Place]:
     return found
 
 
-def _manifold_for(place: Place, manifold: Any) -> geoopt.Manifold:
+def _manifold_for(place: Place, manifold: Any) -> Any:
     param, name = place.param, place.path
     if nn.parameter.is_lazy(param):
         raise ValueError(f"{name} has no shape yet. Run the lazy module once, then constrain it.")
     if callable(manifold) and not isinstance(manifold, nn.Module | type):
-        manifold = manifold(param.detach())
-        expected = "a manifold, such as Sphere()"
+        whole = whole_layout(param, View.reshaping(param.shape, param.shape))
+        if (manifold := manifold(whole.unwrap(param.detach()))) is None:
+            return None
+        expected = "a manifold, such as Sphere(), or None"
         require(isinstance(manifold, geoopt.Manifold), f"The result for {name}", manifold, expected)
     if not isinstance(param, geoopt.ManifoldParameter):
         if manifold is None:

@@ -28,12 +28,13 @@ def _arguments(manifold: Any) -> tuple[list[Any], dict[str, Any]]:
         return list(zip(manifold.manifolds, manifold.shapes, strict=True)), {}
     if isinstance(manifold, geoopt.Scaled):
         return [manifold.base], {"learnable": manifold.log_scale.requires_grad}
-    if isinstance(manifold, geoopt.Euclidean):
-        return [manifold.ndim], {}
     if isinstance(manifold, geoopt.SymmetricPositiveDefinite):
         return [manifold.default_metric.value], {}
-    names = inspect.signature(type(manifold)).parameters if type(manifold) in _OURS.values() else ()
-    return [], {name: getattr(manifold, name) for name in names}
+    options = {
+        name: getattr(manifold, name, None) for name in inspect.signature(type(manifold)).parameters
+    }
+    is_ours = type(manifold) in _OURS.values()
+    return [], {k: v for k, v in options.items() if is_ours or isinstance(v, int | float)}
 
 
 def describe(value: Any, held: dict[int, str]) -> Any:

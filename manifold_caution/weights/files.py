@@ -20,15 +20,15 @@ FORMAT, FILE_NAME = 1, "manifold_constraints.json"
 
 
 def _file(path: str | os.PathLike) -> Path:
-    return Path(path, FILE_NAME) if Path(path).is_dir() else Path(path)
+    return Path(path) if Path(path).suffix.lower() == ".json" else Path(path, FILE_NAME)
 
 
 def save_constraints(module: nn.Module, path: str | os.PathLike) -> None:
     """Write each constraint's name, manifold and view, which a `state_dict` does not hold.
 
     Args:
-        path: A file, or a folder such as `save_pretrained`'s, in which the file is named
-            "manifold_constraints.json".
+        path: A file that ends in ".json", or a folder such as `save_pretrained`'s, in which it is
+            named "manifold_constraints.json".
 
     A manifold that is a submodule of the model is saved as its name there. Any other must be this
     package's or geoopt's, and have no function of yours in it.
@@ -52,6 +52,7 @@ def save_constraints(module: nn.Module, path: str | os.PathLike) -> None:
                 ) from None
         weights[name] = {"manifold": positions[id(manifold)], "view": target.view._asdict()}
     saved = {"format": FORMAT, "manifolds": manifolds, "weights": weights}
+    _file(path).parent.mkdir(parents=True, exist_ok=True)
     _file(path).write_text(json.dumps(saved, allow_nan=False))
 
 

@@ -223,6 +223,10 @@ def work(rank, folder):
         found["kernels", name] = in_kernels(name, rows)
     for name in DEALT:
         found["dealt", name] = dealt_steps(name, rows, folder)
+    model = sharded(nn.Sequential(nn.Linear(6, 5)))
+    found["radius"] = mc.report(mc.constrain(model, "0.weight", lambda w: mc.Sphere(w.norm(), 2)))[
+        "0.weight"
+    ]
     found["FSDP1"] = [under_fsdp1(use_orig_params) for use_orig_params in (False, True)]
     model = nn.Sequential(nn.Linear(6, 1))
     model[0].weight = geoopt.ManifoldParameter(mc.Sphere().random(1, 6).data, mc.Sphere())
@@ -324,6 +328,10 @@ def test_each_process_steps_half_of_the_whole_matrices_and_one_can_resume(name, 
         assert lengths == pytest.approx(step_lengths(alone, optimizer))
         # Cautious also sends the gradients that it feeds, and the inner optimizer's result.
         assert (exchanges, matrices) == (5 if name.startswith("Cautious") else 2, 4)
+
+
+def test_a_function_that_chooses_the_manifold_sees_the_whole_weight(ranks):
+    assert [found["radius"]["moved"] for found in ranks] == [0, 0]
 
 
 def test_a_flat_parameter_of_fsdp1_is_refused_with_the_weights_name(ranks):

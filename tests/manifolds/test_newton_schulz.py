@@ -24,7 +24,7 @@ class EachTermRounded(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         if func in (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__):
             return product_by_terms(*args)
-        if func is torch.baddbmm:
+        if func in (torch.baddbmm, torch.Tensor.baddbmm_):
             product = kwargs["alpha"] * product_by_terms(*args[1:])
             return kwargs["beta"] * args[0] + product if kwargs["beta"] else product
         return func(*args, **(kwargs or {}))
@@ -45,9 +45,9 @@ def squared(monkeypatch):
     """List the float16 matrices that are squared, which are the iterations' inputs."""
     inputs, gram = [], newton_schulz._gram
 
-    def listing(x, *gain):
+    def listing(x):
         inputs.extend([x.clone()] * (x.dtype == torch.float16))
-        return gram(x, *gain)
+        return gram(x)
 
     monkeypatch.setattr(newton_schulz, "_gram", listing)
     return inputs

@@ -186,3 +186,29 @@ def test_it_resumes_bit_for_bit(dtype):
 def test_a_bad_option_is_refused_by_name(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         mc.Muon(nn.Linear(3, 3), **options)
+
+
+@pytest.mark.parametrize("first", [0.0, 1e-6, 0.02])
+def test_adamws_rate_follows_a_rate_that_is_set_by_hand_and_never_exceeds_its_own(first):
+    model = nn.ModuleList([nn.Embedding(3, 4), nn.LayerNorm((2, 4)), nn.Linear(4, 1)]).double()
+    optimizer = mc.Muon(model, lr=first, weight_decay=0.0, adamw_lr=1e-3)
+    for lr, expected in ((0.02, 1e-3), (0.002, 1e-4)):
+        optimizer.param_groups[0]["lr"], before = lr, copy.deepcopy(model)
+        step_all((model.parameters(), optimizer), seed=1)
+        for old, new in zip(before.parameters(), model.parameters(), strict=True):
+            assert_close((new - old).abs(), torch.full_like(old, expected), rtol=1e-4, atol=0)
+
+
+def test_another_optimizers_state_is_refused():
+    model = nn.Linear(3, 3)
+    with pytest.raises(ValueError, match="not Muon's"):
+        mc.Muon(model).load_state_dict(torch.optim.AdamW(model.parameters()).state_dict())
+
+
+def test_a_weight_comes_to_rest_when_its_gradients_do():
+    model = mc.constrain(nn.Linear(5, 4, bias=False), "weight", mc.Sphere(ndim=2))
+    step_all(([model.weight], optimizer := mc.Muon(model, momentum=0.5)), seed=1)
+    model.weight.grad.zero_()
+    for _ in range(60):
+        optimizer.step()
+    assert mc.report(model, optimizer)["weight"]["step"] < 1e-5

@@ -176,3 +176,18 @@ def test_entropic_transport_reaches_sinkhorns_value(temperature):
     result = mc.minimize(cost, torch.ones(40, 40, dtype=F64), mc.DoublyStochastic())
     assert result.success
     assert result.fun == pytest.approx(cost(plan).item(), abs=1e-9)
+
+
+def test_a_channel_with_a_dense_jacobian_and_a_large_gauge_is_fitted_as_minimize_fits_it():
+    truth, start = (mc.Stiefel().random(64, 4, dtype=torch.complex128).data for _ in range(2))
+    states, effects = (mc.Sphere().random(600, 4, dtype=torch.complex128).data for _ in range(2))
+
+    def probabilities(kraus):
+        amplitudes = torch.einsum("ma,kab,mb->mk", effects.conj(), kraus.view(16, 4, 4), states)
+        return amplitudes.abs().square().sum(1)
+
+    seen = probabilities(truth) + 0.01 * torch.randn(600, dtype=F64)
+    result = mc.least_squares(lambda k: probabilities(k) - seen, start, mc.Stiefel())
+    other = mc.minimize(lambda k: (probabilities(k) - seen).square().sum() / 2, start, mc.Stiefel())
+    assert (result.success, result.cost) == (True, pytest.approx(other.fun))
+    assert isinstance(result.jac, np.ndarray)

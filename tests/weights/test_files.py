@@ -55,7 +55,7 @@ def train(model, steps=3):
 def test_a_loaded_model_keeps_its_bits_and_trains_as_the_saved_one(manifold, tmp_path):
     model = mc.constrain(layers(), "*.weight", manifold, view=lambda w: w.T)
     train(model)
-    mc.save_constraints(model, tmp_path)
+    mc.save_constraints(model, tmp_path := tmp_path / "new-v1.5")
     json.loads((tmp_path / "manifold_constraints.json").read_text(), parse_constant=pytest.fail)
     (loaded := layers()).load_state_dict(model.state_dict())
     mc.load_constraints(loaded, str(tmp_path))
@@ -117,5 +117,7 @@ def test_a_function_gives_each_weight_its_manifold():
     model = nn.Sequential(nn.Linear(2, 8), nn.Linear(8, 2))
     mc.constrain(model, "*.weight", lambda w: mc.SpectralSphere((w.shape[0] / w.shape[1]) ** 0.5))
     assert same_manifold([*mc.constraints(model).values()], [*map(mc.SpectralSphere, (2.0, 0.5))])
+    mc.constrain(mc.unconstrain(model), "*", lambda w: mc.Sphere() if w.ndim == 2 else None)
+    assert list(mc.constraints(model)) == ["0.weight", "1.weight"]
     with pytest.raises(ValueError, match=r"The result for 0\.bias must be a manifold"):
         mc.constrain(model, "0.bias", lambda w: 2.0)

@@ -21,7 +21,7 @@ from ..status import Status
 from . import lockstep
 from .levenberg_marquardt import LevenbergMarquardt
 from .model import Model, Workspace
-from .newton import finish
+from .newton import ITERATIONS, finish, suits_newton_alone
 from .result import LeastSquaresResult
 from .separable import VariableProjection, check_linearity, linear_positions
 
@@ -103,7 +103,7 @@ def least_squares(
 
     def solve(fun: Callable[..., Any], x0: Any, batch: bool, **limits: float) -> Any:
         with ExitStack() as stack:
-            own = chosen.changed(**limits, fused=batch)
+            own = chosen.changed(**limits)
             variables, bar = prepare(stack, x0, manifold, batch, own, callback, progress)
             positions, given = (
                 linear_positions(variables, linear),
@@ -167,6 +167,11 @@ def _solve(objective: SumOfSquares, run: Run, linear: list[int]) -> tuple[Outcom
     if underflows or not objective.unknowns.count:
         run.start(cost, 0.0)
         return Outcome(x, cost, 0.0, Status.STALLED if underflows else Status.CONVERGED), None
+    if suits_newton_alone(objective, objective.linearize(x)):
+        outcome = Descent(run, objective, np.True_, maxiter=min(ITERATIONS, run.maxiter)).solve(x)
+        if outcome.status == Status.CONVERGED or run.halted or run.nit >= run.maxiter:
+            return outcome, None
+        x = outcome.x
     if 0 < len(set(linear)) < len(objective.variables.blocks):
         method: LevenbergMarquardt = VariableProjection(
             objective, run, objective.linearize(x), linear

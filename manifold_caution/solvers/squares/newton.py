@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...problems.objective import Differentiable, PerProblem
 from ...problems.point import Point
-from ...problems.squares.objective import SumOfSquares
+from ...problems.squares.objective import FEW_UNKNOWNS, Linearization, SumOfSquares
 from ..descent import Descent
 from ..result import Outcome
 from ..run import Run
@@ -64,6 +64,17 @@ class Modelled(Differentiable):
             self._point, self._uses = point, 0
         self._uses += 1
         return point.coordinates(self._model.precondition(point.pushforward(covector), is_shifted))
+
+
+def suits_newton_alone(objective: SumOfSquares, here: Linearization) -> bool:
+    """Whether to try trust regions first, with no model.
+
+    A dense Jacobian takes a product for each entry of x, and on large curved points its factor is
+    only a preconditioner. Such points have no units to level, so products alone often do.
+    """
+    is_curved = objective.unknowns.projects and not len(objective.variables.flat)
+    is_dear = isinstance(here.matrix, np.ndarray) and objective.unknowns.count > FEW_UNKNOWNS
+    return is_curved and is_dear and objective.has_hessian
 
 
 def finish(objective: SumOfSquares, model: Model, run: Run) -> Outcome:

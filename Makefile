@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test integrations tutorials docs gpu
+.PHONY: demo test integrations pictures docs gpu
 
 demo: .venv/ready
 	$(BIN)/python examples/digits.py
@@ -17,12 +17,12 @@ integrations: .venv/extras
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal --part rest
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile tests/integrations/test_*.py
 
-tutorials: .venv/extras
-	$(BIN)/python tutorials/run_all.py --out build/pictures
-	$(BIN)/python tutorials/run_all.py examples/gallery --out build/pictures
+pictures: .venv/extras
+	$(BIN)/python docs/pictures/draw.py
 
+# It runs every tutorial and gallery script, and so checks what they assert.
 docs: .venv/extras
-	$(BIN)/sphinx-build -q -W --keep-going docs build/site
+	OMP_NUM_THREADS=1 PATH="$(abspath $(BIN)):$$PATH" $(BIN)/sphinx-build -q -W --keep-going -j 2 -c docs . build/site
 
 # It installs nothing, and so runs on a machine with no network. DEVICE=cpu rehearses it, small.
 DEVICE ?= cuda

@@ -43,13 +43,15 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, symbols: int, context: int, width: int, invariant: bool) -> None:
+    def __init__(
+        self, symbols: int, context: int, width: int, invariant: bool, depth: int = 2
+    ) -> None:
         super().__init__()
         linear = InvariantLinear if invariant else lambda i, o: nn.Linear(i, o, bias=False)
         self.symbols, self.positions = nn.Embedding(symbols, width), nn.Embedding(context, width)
         for table in (self.symbols, self.positions):
             nn.init.normal_(table.weight, std=0.1)
-        self.blocks = nn.Sequential(Block(width, linear), Block(width, linear))
+        self.blocks = nn.Sequential(*(Block(width, linear) for _ in range(depth)))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, symbols))
 
     def forward(self, text: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 Each optimizer is tuned on a grid of rates, which grows by factors of two until the least mean
 validation loss lies inside it. Five other seeds then run at that rate, so that the luck of the
 tuning seeds is not in the reported figure. Each finished run is appended to a file, so the script
-can be stopped and started again.
+can be stopped and started again. `--large` runs `paper_large` instead, which is for a GPU.
 """
 
 import json
@@ -20,6 +20,7 @@ from tqdm import tqdm
 
 import manifold_caution as mc
 
+from . import paper_large
 from .common import parser
 from .networks import Mnist, Shakespeare
 from .paper_report import FINAL_SEEDS, TABLE_1, TABLE_2, TUNING_SEEDS, Setting, report
@@ -110,13 +111,20 @@ def train(run: Run, data: Path, device: str) -> dict[str, Any]:
 
 
 def main() -> None:
-    arguments = parser(__doc__, data=True)
+    arguments = parser(__doc__)
+    arguments.add_argument("data", type=Path, nargs="?", help="the data folder")
+    arguments.add_argument("--large", action="store_true", help="10M parameters, and no data")
+    arguments.add_argument("--shrink", type=int, default=1, help="to rehearse --large")
     arguments.add_argument("--size", type=int, default=1, help="multiplies the width and the steps")
     arguments.add_argument("--device", default="cpu")
     arguments.add_argument(
         "--out", type=Path, default=Path("results"), help="for the runs and the plot"
     )
     options = arguments.parse_args()
+    if options.large:
+        return paper_large.run(options.device, options.shrink)
+    if options.data is None:
+        arguments.error("the small experiments need the data folder")
     options.out.mkdir(exist_ok=True)
     log = options.out / "paper.jsonl"
     log.touch()
@@ -141,6 +149,7 @@ def main() -> None:
             result(Run(*setting, rates[setting], seed, options.size))
     rows = [row for run, row in done.items() if run.size == options.size]
     report(rows, rates, options.out / "norms.png")
+    return None
 
 
 if __name__ == "__main__":

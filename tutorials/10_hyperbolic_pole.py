@@ -5,9 +5,12 @@
 # space is spanned by coordinate axes, and masks it there. On the hyperboloid that is not a choice
 # but a need.
 #
-# The hyperboloid is the set ⟨x, x⟩ = −1 under the product ⟨a, b⟩ = −a₀b₀ + a₁b₁ + … + aₙbₙ. Its
-# pole is (1, 0, …, 0). At a distance r from the pole, a tangent vector of length 1 has coordinates
-# as large as cosh r, which nearly cancel in that product. Drop one of them, and they do not.
+# The hyperboloid is the set $\langle x, x \rangle = -1$, under the product
+#
+# $$\langle a, b \rangle = -a_0 b_0 + a_1 b_1 + \ldots + a_n b_n.$$
+#
+# Its pole is $(1, 0, \ldots, 0)$. At a distance $r$ from the pole, a tangent vector of length 1 has
+# coordinates as large as $\cosh r$, which nearly cancel in that product. Drop one, and they do not.
 
 # %%
 import geoopt

@@ -1,15 +1,38 @@
 # %% [markdown]
-# # Theorem 1: radial noise flips the ambient mask, and leaves the tangent one alone
+# # Theorem 1: radial noise cannot flip the tangent mask
 #
-# A cautious optimizer keeps a coordinate of its update `u` only if the gradient `g` has the same
-# sign there. On a sphere, the part of `u` along the point `w` moves nothing, since the projection
-# removes it. But it does change the signs of `u`'s coordinates, and so it can decide the mask.
+# ## Symbols
 #
-# We add δ·w to one update, for δ from −3 to 3, and watch where each mask sends the step.
+# A point $w$ lies on the unit sphere in $\mathbb{R}^n$. There the cost has the gradient $g$, and an
+# optimizer proposes to subtract the update $u$. Any vector $v$ has a *radial* part
+# $\langle w, v \rangle w$, and a *tangent* part
+#
+# $$v^\perp = v - \langle w, v \rangle w.$$
+#
+# Only the tangent part moves the point. A *mask* is a vector of zeros and ones that says which
+# coordinates of the update to keep. The ordinary cautious mask $M^{\mathrm{amb}}$ and the tangent
+# mask $M$ keep coordinate $i$ in these cases:
+#
+# $$M^{\mathrm{amb}}_i = 1 \iff u_i g_i > 0, \qquad M_i = 1 \iff u_i^\perp g_i^\perp > 0.$$
+#
+# ## The theorem
+#
+# **Theorem 1** (Yuan and Nie). Add any multiple $\delta w$ of the point to $u$, or to $g$. The
+# tangent mask does not change. The ambient mask can: if $w_i \ne 0$ and $g_i \ne 0$, then some
+# $\delta$ in the update keeps coordinate $i$, and another drops it.
+#
+# **Proof.** Projection is linear, and $w^\perp = w - \langle w, w \rangle w = 0$. So
+# $(u + \delta w)^\perp = u^\perp$, and likewise for $g$. The tangent mask sees nothing else. The
+# ambient mask sees the sign of $(u_i + \delta w_i) g_i$. That is a straight line in $\delta$ whose
+# slope $w_i g_i$ is not zero, so it changes sign at $\delta = -u_i / w_i$. ∎
+#
+# ## In numbers
+#
+# We add $\delta w$ to one update, for $\delta$ from −3 to 3, and count the directions in which each
+# mask sends the step.
 
 # %%
 import matplotlib.pyplot as plt
-import numpy as np
 import torch
 
 import manifold_caution as mc
@@ -26,34 +49,39 @@ directions = {
     for mask in ("ambient", "tangent")
 }
 
-# %% [markdown]
-# The tangent mask compares u⊥ with g⊥. Projection is linear and sends `w` to zero, so
-# (u + δ·w)⊥ = u⊥ for every δ, and nothing after it can depend on δ. That is the whole proof.
-
-# %%
 distinct = {mask: found.round(decimals=9).unique(dim=0) for mask, found in directions.items()}
 for mask, found in distinct.items():
     print(f"{mask} mask: {len(found)} different directions")
 assert len(distinct["tangent"]) == 1
 assert len(distinct["ambient"]) >= 3
 
+# %% [markdown]
+# On the left is the tangent plane, seen from above the point. Each arrow is a step.
+
 # %%
-figure = plt.figure(figsize=(10, 4), layout="constrained")
-globe, slopes = figure.add_subplot(1, 2, 1, projection="3d"), figure.add_subplot(1, 2, 2)
-a, b = np.meshgrid(np.linspace(0, 2 * np.pi, 25), np.linspace(0, np.pi, 13))
-globe.plot_wireframe(np.cos(a) * np.sin(b), np.sin(a) * np.sin(b), np.cos(b), color="0.85", lw=0.5)
-globe.plot(*torch.stack([0.3 * w, 1.7 * w]).T, ":", color="gray", label="radial noise")
-globe.quiver(*w, *(-0.7 * g), color="black", label="steepest descent")
+figure, (plane, slopes) = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
+axes = torch.stack([-g, torch.linalg.cross(g, w)]) / g.norm()  # the first points downhill
+arrows = [("steepest descent", "black", g[None])]
+arrows += [(f"{m} mask", color, distinct[m]) for m, color in (("ambient", "C3"), ("tangent", "C0"))]
+for label, color, steps in arrows:
+    ends = -steps @ axes.T
+    style = {"width": 0.012, "zorder": 0} if color == "C0" else {"width": 0.004}
+    plane.quiver(
+        *0 * ends.T,
+        *ends.T,
+        color=color,
+        angles="xy",
+        scale_units="xy",
+        scale=1,
+        label=label,
+        **style,
+    )
+    plane.update_datalim(ends)
+plane.set(aspect="equal", xlabel="downhill", ylabel="across")
+plane.margins(0.15)
+plane.autoscale()
+figure.legend(loc="outside upper center", ncols=3, frameon=False)
 for mask, color, width in (("tangent", "C0", 4), ("ambient", "C3", 1.2)):
-    for index, direction in enumerate(distinct[mask]):
-        label = f"steps of the {mask} mask" if index == 0 else None
-        globe.quiver(*w, *(-0.45 * direction), color=color, lw=width, label=label)
-    slopes.plot(noise, directions[mask] @ g, color=color, lw=width, label=f"{mask} mask")
-globe.view_init(30, 15)
-globe.set_box_aspect((1, 1, 1), zoom=1.5)
-globe.set(xlim=(-1.1, 1.1), ylim=(-1.1, 1.1), zlim=(-1.1, 1.1))
-globe.axis("off")
-figure.legend(*globe.get_legend_handles_labels(), loc="outside left center")
-slopes.set(xlabel="radial noise δ", ylabel="rate of descent ⟨g, direction⟩")
-slopes.legend()
+    slopes.plot(noise, directions[mask] @ g, color=color, lw=width)
+slopes.set(xlabel="radial noise δ", ylabel="rate of descent")
 plt.show()

@@ -1,8 +1,52 @@
 # %% [markdown]
 # # Theorem 2: a short masked step never climbs
 #
-# We follow the proof with numbers, on the unit circle and the cost f(w) = ⟨g, w⟩. The update `u`
-# has the gradient's signs in both coordinates, so it looks safe.
+# ## Symbols
+#
+# As in [theorem 1](1_radial_noise.py), $w$ is a point of the unit sphere, $g$ the gradient of the
+# cost $f$ there, $u$ any update, and $v^\perp = v - \langle w, v \rangle w$. The tangent mask has
+# $M_i = 1$ where $u_i^\perp g_i^\perp > 0$, and 0 elsewhere. With $\odot$ for the product entry by
+# entry, the cautious step at the rate $\eta$ is
+#
+# $$d = \alpha \, (M \odot u^\perp)^\perp, \qquad w_+ = R_w(-\eta d).$$
+#
+# The factor $\alpha > 0$ makes up for the coordinates that were dropped. $R$ is a *retraction*,
+# such as $R_w(v) = (w + v) / \|w + v\|$: a smooth map from tangent vectors to the sphere, with
+# $R_w(v) = w + v + O(\|v\|^2)$.
+#
+# ## The theorem
+#
+# **Theorem 2** (Yuan and Nie). Let $f$ be twice continuously differentiable. Whatever $u$ is, there
+# is an $\eta_0 > 0$ such that
+#
+# $$f(w_+) \le f(w) \quad \text{for all } 0 < \eta < \eta_0.$$
+#
+# Equality holds if and only if the mask drops every coordinate, as it does at a critical point,
+# where $g^\perp = 0$. With the ambient mask in place of $M$, the cost can rise at every small rate.
+#
+# **Proof.** If the mask drops everything, then $d = 0$ and $w_+ = w$. So suppose that it keeps
+# something.
+#
+# 1. By Taylor's theorem for $f \circ R_w$, there is a constant $L > 0$ such that, for small $\eta$,
+#
+#    $$f(w_+) \le f(w) - \eta s + \frac{L}{2} \eta^2 \|d\|^2, \qquad s = \langle g, d \rangle.$$
+#
+# 2. The projection is symmetric, so it can be moved from one side of an inner product to the other:
+#
+#    $$
+#    s = \alpha \langle g^\perp, M \odot u^\perp \rangle = \alpha \sum_i M_i u_i^\perp g_i^\perp.
+#    $$
+#
+# 3. The mask keeps exactly the positive terms of this sum, and there is at least one. So $s > 0$,
+#    and $f(w_+) < f(w)$ for every small $\eta$ under $2s / (L \|d\|^2)$.
+#
+# The ambient mask chooses by the signs of $u_i g_i$, and so it can keep negative terms of the same
+# sum. The example below has $s < 0$. ∎
+#
+# ## In numbers
+#
+# The cost is $f(w) = \langle g, w \rangle$. The update has the gradient's sign in all three
+# coordinates, so it looks safe. But both are mostly radial.
 
 # %%
 import matplotlib.pyplot as plt
@@ -12,39 +56,32 @@ import manifold_caution as mc
 
 torch.set_default_dtype(torch.float64)
 sphere = mc.Sphere()
-w, u, g = torch.tensor([0.6, 0.8]), torch.tensor([6.8, 7.4]), torch.tensor([5.2, 8.6])
+w, u, g = sphere.projx(torch.ones(3)), torch.tensor([5.0, 6, 1]), torch.tensor([5.0, 1, 6])
 masks = {mask: mc.CautiousManifold(sphere, mask) for mask in ("ambient", "tangent")}
 
-# %% [markdown]
-# **Step 1.** A retraction is right to first order, so a step of −η·d changes the cost by
-# −η·⟨g⊥, d⟩ + O(η²). Only the tangent parts matter, and here they are opposite.
+terms = sphere.proju(w, u) * sphere.proju(w, g)
+print("The terms of the sum:", terms.numpy().round(2))
+print("The ambient mask keeps", (u * g > 0).numpy(), "and the tangent mask", (terms > 0).numpy())
 
-# %%
-u_tangent, g_tangent = sphere.proju(w, u), sphere.proju(w, g)
-print("u⊥ =", u_tangent.numpy(), " g⊥ =", g_tangent.numpy())
-
-# %% [markdown]
-# **Step 2.** With d = α·M ⊙ u⊥, that slope is α·Σ Mᵢ·u⊥ᵢ·g⊥ᵢ. The tangent mask keeps exactly the
-# positive terms. The ambient mask chooses by u·g, and may keep negative ones.
-
-# %%
-terms = u_tangent * g_tangent
-print(
-    "terms", terms.numpy(), " tangent keeps", (terms > 0).numpy(), " ambient", (u * g > 0).numpy()
-)
 rates = torch.logspace(-4, -1, 13)
 rises = {
     mask: torch.stack([g @ (m.step(w, u, g, lr) - w) for lr in rates]) for mask, m in masks.items()
 }
 assert (rises["ambient"] > 0).all()  # it climbs, however short the step
-assert rises["tangent"].abs().max() < 1e-14  # it waits
+assert (rises["tangent"] < 0).all()
+alpha = 3 / (terms > 0).sum()
+assert abs(rises["tangent"][0] / rates[0] + alpha * terms.relu().sum()) < 0.05  # the slope is −s
 
 # %% [markdown]
-# **Step 3.** Projecting d again does not change the slope, because ⟨g⊥, d⊥⟩ = ⟨g⊥, d⟩. So the
-# first-order term is never positive, and a short enough step descends unless all is masked.
-#
-# The example is not rare. Here are 2000 draws in three dimensions, with the radial parts that
-# momentum and a constraint's pull give to updates and gradients.
+# Here is the case of equality. An update that opposes $g^\perp$ everywhere is dropped whole, and
+# the point waits. [Theorem 3](3_waking_up.py) says for how long.
+
+# %%
+torch.testing.assert_close(masks["tangent"].step(w, -g, g, 0.1), w)
+
+# %% [markdown]
+# The first example is not rare. Here are 2000 draws, with the radial parts that momentum and a
+# constraint's pull give to updates and gradients.
 
 # %%
 torch.manual_seed(0)
@@ -70,6 +107,7 @@ for mask, color in (("ambient", "C3"), ("tangent", "C0")):
     example.plot(rates, rises[mask] / rates, ".-", color=color, label=f"{mask} mask")
     draws.hist(changes[mask], torch.linspace(-8, 8, 65) + 1e-4, color=color, alpha=0.6, log=True)
 example.set(xscale="log", xlabel="step size η", ylabel="change in cost / η", title="The example")
+example.axhline(0, color="gray", lw=0.8)
 example.legend()
 draws.set(xlabel="change in cost / η (positive climbs)", ylabel="draws", title="2000 random draws")
 plt.show()

@@ -2,12 +2,25 @@
 # # The north pole: masks in a Householder frame
 #
 # Dropping coordinates of a tangent vector takes it off the tangent space, except where that space
-# is a set of axes. On a sphere that happens at the pole e₁, where the tangent vectors are those
-# with a zero first entry. So reflect the point to the pole, mask there, and reflect back.
+# is a set of axes. On the unit sphere that happens at the pole $e_1 = (1, 0, \ldots, 0)$, where the
+# tangent vectors are those with a zero first entry. So reflect the point to the pole, mask there,
+# and reflect back.
 #
-# **Proof for the sphere.** For v = w − e₁, the reflection H = I − 2vvᵀ/‖v‖² swaps w and e₁. So
-# ⟨e₁, Hu⟩ = ⟨w, u⟩, which is zero for a tangent u and stays zero under any mask. H keeps inner
-# products, so the slope is α·Σ Mᵢ·(Hu)ᵢ·(Hg)ᵢ, a sum of positive terms.
+# ## The reflection
+#
+# For a point $w \ne e_1$, let $v = w - e_1$. Householder's reflection, in the mirror that is
+# perpendicular to $v$, is
+#
+# $$H = I - \frac{2 v v^\top}{\|v\|^2}.$$
+#
+# **Lemma.** $H$ is symmetric, $H^2 = I$, and $H$ swaps $w$ and $e_1$.
+#
+# **Proof.** The matrix $P = v v^\top / \|v\|^2$ is symmetric, and $P^2 = P$. So $H = I - 2P$ is
+# symmetric, and $H^2 = I - 4P + 4P^2 = I$. Both $w$ and $e_1$ have length 1, so
+#
+# $$\|v\|^2 = 2 - 2 w_1, \qquad \langle v, w \rangle = 1 - w_1 = \frac{\|v\|^2}{2}.$$
+#
+# Hence $Hw = w - v = e_1$. Applying $H$ again gives $He_1 = w$. ∎
 
 # %%
 import matplotlib.pyplot as plt
@@ -41,6 +54,64 @@ def check(manifold: mc.Manifold, x: Tensor, enter, leave) -> None:
     frames[manifold.name] = u, enter(u), masked
 
 
+# %% [markdown]
+# Here it is in three dimensions. The mirror takes the point, with its tangent plane, to the pole.
+
+# %%
+w, pole = mc.Sphere().projx(torch.tensor([0.1, 1.0, 0.0])), torch.eye(3)[0]
+h, u = reflection(w), mc.Sphere().proju(w, torch.tensor([-0.6, 0.0, -0.25]))
+torch.testing.assert_close(h @ w, pole)
+
+
+def upright(points: Tensor) -> Tensor:
+    """Return coordinates for the plot, in which the first axis points up."""
+    return points.roll(-1, -1).movedim(-1, 0)
+
+
+globe = plt.figure(figsize=(5.5, 5), layout="constrained").add_subplot(
+    projection="3d", computed_zorder=False
+)
+a, b = torch.meshgrid(
+    torch.linspace(0, 2 * torch.pi, 25), torch.linspace(0, torch.pi, 13), indexing="ij"
+)
+globe.plot_wireframe(a.cos() * b.sin(), a.sin() * b.sin(), b.cos(), color="0.85", lw=0.5)
+square = torch.tensor([[[-1.0, -1], [-1, 1]], [[1, -1], [1, 1]]])
+mirror = square @ torch.stack([(w + pole) / (w + pole).norm(), torch.eye(3)[2]])
+globe.plot_surface(*upright(1.25 * mirror), color="C2", alpha=0.2, shade=False, label="the mirror")
+at_pole = pole + 0.6 * square @ torch.eye(3)[1:]
+for point, plane, arrow, color, names in (
+    (w, at_pole @ h, u, "C0", ("w", "u⊥")),
+    (pole, at_pole, h @ u, "C1", ("e₁ = Hw", "Hu⊥")),
+):
+    globe.plot_surface(
+        *upright(plane), color=color, alpha=0.25, shade=False, label=f"tangent plane at {names[0]}"
+    )
+    globe.quiver(*upright(point), *upright(arrow), color=color, arrow_length_ratio=0.2)
+    globe.text(*upright(1.08 * point), names[0])
+    globe.text(*upright(point + 1.3 * arrow), names[1], ha="center")
+globe.plot(*upright(torch.stack([w, pole])), "k:o", markersize=4, label="v = w − e₁")
+globe.view_init(14, -72)
+globe.set(xlim=(-1.2, 1.2), ylim=(-1.2, 1.2), zlim=(-1.2, 1.2))
+globe.set_box_aspect((1, 1, 1), zoom=1.3)
+globe.axis("off")
+globe.figure.legend(loc="outside lower center", ncols=2, frameon=False)
+plt.show()
+
+# %% [markdown]
+# ## The mask
+#
+# For the tangent parts $u^\perp$ and $g^\perp$ of an update and a gradient, let $a = Hu^\perp$ and
+# $b = Hg^\perp$. Set $M_i = 1$ where $a_i b_i > 0$, and step along $-d$, for
+# $d = \alpha H (M \odot a)$ with $\alpha > 0$.
+#
+# **Proposition.** $d$ is tangent, with no further projection. It descends unless the mask is empty.
+#
+# **Proof.** By the lemma, $a_1 = \langle e_1, Hu^\perp \rangle = \langle w, u^\perp \rangle = 0$,
+# and no mask changes a zero. So $\langle w, d \rangle = \alpha \langle e_1, M \odot a \rangle = 0$.
+# The slope is $\langle g^\perp, d \rangle = \alpha \sum_i M_i a_i b_i$, a sum of positive terms,
+# and [theorem 2](2_descent.py) goes on as before. ∎
+
+# %%
 w = mc.Sphere().random(8)
 h = reflection(w)
 check(mc.Sphere(), w, lambda v: h @ v, lambda v: h @ v)
@@ -48,12 +119,14 @@ check(mc.Sphere(), w, lambda v: h @ v, lambda v: h @ v)
 # %% [markdown]
 # ## Stiefel
 #
-# The p reflections of X's QR factorisation make an orthogonal Q = [X, X⊥], with QᵀX = [I; 0].
+# A point is an $n \times p$ matrix $X$ with $X^\top X = I$. The $p$ reflections of its QR
+# factorization make an orthogonal $Q$ whose first columns are $X$. The mask works on $Q^\top U$.
 #
-# **Proof.** U is tangent when Ω = XᵀU is skew, so QᵀU = [Ω; K] with K free. Entries (i, j) and
-# (j, i) of Ω change sign together, in the update and in the gradient alike. Their products are
-# equal, so the mask keeps both or neither, and Ω stays skew. Q keeps inner products, which gives
-# descent as before. On Grassmann, Ω is zero and only K is left.
+# **Proof that it stays tangent.** $U$ is tangent when $\Omega = X^\top U$ is skew. So $Q^\top U$
+# has $\Omega$ on top, and below it a block that is free. Entries $(i, j)$ and $(j, i)$ of $\Omega$
+# change sign together, in the update and in the gradient alike. Their products are equal, so the
+# mask keeps both or neither, and $\Omega$ stays skew. $Q$ keeps inner products, which gives descent
+# as before. On Grassmann, $\Omega$ is zero. ∎
 
 # %%
 x = mc.Stiefel().random(8, 4)
@@ -63,10 +136,12 @@ check(mc.Stiefel(), x, lambda v: q.T @ v, lambda v: q @ v)
 # %% [markdown]
 # ## The spectral sphere
 #
-# Where σ₁ is simple, the one normal direction is q₁v₁ᵀ, from the leading singular vectors.
+# Where the largest singular value is simple, the one normal direction is $q v^\top$, from its left
+# and right singular vectors.
 #
-# **Proof.** Reflect q₁ to e₁ on the left and v₁ to e₁ on the right. Entry (1, 1) of the result is
-# q₁ᵀUv₁, which is zero for a tangent U, and every other entry is free.
+# **Proof that it stays tangent.** Reflect $q$ to $e_1$ on the left, and $v$ to $e_1$ on the right.
+# Entry $(1, 1)$ of the result is $q^\top U v$, which is zero for a tangent $U$. Every other entry
+# is free. ∎
 
 # %%
 x = mc.SpectralSphere().projx(torch.randn(8, 4) / 6)

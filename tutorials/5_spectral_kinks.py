@@ -10,7 +10,7 @@
 #
 # - `"rescale"` removes the one normal q₁v₁ᵀ, steps, and divides by σ₁. At a corner the step raises
 #   σ₂, so the division shrinks the whole matrix, and undoes the progress of the small values.
-# - `"clip"`, the default, projects on the cone and goes to the nearest point.
+# - `"clip"`, the default, goes to the nearest point, and so can slide along a corner's edge.
 
 # %%
 import geoopt
@@ -45,7 +45,7 @@ assert excess["clip"] < 0.01
 assert excess["rescale"] > 5 * excess["clip"]
 
 # %% [markdown]
-# So use `"rescale"` only where an SVD in each step costs too much. `minimize` takes projected
+# So use `"rescale"` only where the default step costs too much. `minimize` takes projected
 # steps at kinks, and lands on the tie exactly.
 
 # %%

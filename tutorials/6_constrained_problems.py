@@ -34,21 +34,21 @@ assert (positive.multipliers[0] * positive.x).abs().max() < 1e-5  # only zero pi
 # %% [markdown]
 # ## Thomson's problem, from many starts
 #
-# Charges on a sphere have many local minima. With `batch=True`, each start along the first axis
-# is a problem of its own, and the cost returns one number for each.
+# Charges on a sphere have many local minima. `starts=32` solves from 32 points as one batch, and
+# lists the minima that it found.
 
 # %%
 i, j = torch.triu_indices(60, 60, 1)
 
 
 def energy(x: torch.Tensor) -> torch.Tensor:
-    return (2 - 2 * (x @ x.mT)[:, i, j]).rsqrt().sum(1)
+    return (2 - 2 * (x @ x.T)[i, j]).rsqrt().sum()
 
 
-charges = mc.minimize(energy, torch.randn(32, 60, 3), mc.Sphere(), batch=True)
+charges = mc.minimize(energy, torch.randn(60, 3), mc.Sphere(), starts=32)
 print(charges)
-assert charges.success.all()
-assert len(charges.fun.round(decimals=5).unique()) > 1
+assert sum(minimum.count for minimum in charges.minima) == 32
+assert len(charges.minima) > 1
 
 # %% [markdown]
 # ## Max-cut, with a certificate
@@ -108,8 +108,10 @@ figure = plt.figure(figsize=(12, 3), layout="constrained")
 image, minima, rounding = (figure.add_subplot(1, 4, k) for k in (1, 2, 3))
 image.imshow(positive.x.view(8, 8), cmap="Blues")
 image.set(title="Non-negative principal axis", xticks=[], yticks=[])
-minima.plot((charges.fun - charges.fun.min()).sort().values, ".")
-minima.set(title="60 charges, 32 starts", xlabel="start, sorted", ylabel="energy above the best")
+minima.stem(
+    [m.cost - charges.fun for m in charges.minima], [m.count for m in charges.minima], basefmt=" "
+)
+minima.set(title="60 charges", xlabel="energy above the best", ylabel="starts, of 32")
 rounding.hist(cuts, np.arange(cuts.min(), cuts.max() + 2, 2))
 rounding.axvline(bound, color="C3", label="certified bound")
 rounding.set(title="Max-cut", xlabel="edges cut by a random plane")

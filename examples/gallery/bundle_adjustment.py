@@ -1,9 +1,12 @@
-"""Find cameras and points from their pixels, and draw how well each point is known.
+# %% [markdown]
+# # Bundle adjustment, with error ellipses
+#
+# Find cameras and points from their pixels, and draw how well each point is known.
+#
+# The cameras stand close together, so a point's depth is far less certain than its bearing. Priors
+# on the first and the last camera fix the frame and the scale, which pixels alone leave free.
 
-The cameras stand close together, so a point's depth is far less certain than its bearing. Priors on
-the first and the last camera fix the frame and the scale, which pixels alone leave free.
-"""
-
+# %%
 import matplotlib.pyplot as plt
 import torch
 from torch import Tensor

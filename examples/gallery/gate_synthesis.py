@@ -1,8 +1,11 @@
-"""Build a two-qubit gate from CNOTs and one-qubit gates, which lie on the unitary group.
+# %% [markdown]
+# # Gate synthesis
+#
+# Build a two-qubit gate from CNOTs and one-qubit gates, which lie on the unitary group.
+#
+# Three CNOTs are enough for any gate, and almost every gate needs three (Vidal and Dawson, 2004).
 
-Three CNOTs are enough for any gate, and almost every gate needs three (Vidal and Dawson, 2004).
-"""
-
+# %%
 import matplotlib.pyplot as plt
 import torch
 

@@ -1,9 +1,12 @@
-"""Fit a mixture of Gaussians by maximum likelihood, on a product of three geometries.
+# %% [markdown]
+# # A Gaussian mixture
+#
+# Fit a mixture of Gaussians by maximum likelihood, on a product of three geometries.
+#
+# The weights are the squares of a unit vector's entries, so they are positive and sum to 1. The
+# answer is checked against expectation–maximisation, which has the same fixed points.
 
-The weights are the squares of a unit vector's entries, so they are positive and sum to 1.
-The answer is checked against expectation–maximisation, which has the same fixed points.
-"""
-
+# %%
 import matplotlib.pyplot as plt
 import torch
 from sklearn.mixture import GaussianMixture

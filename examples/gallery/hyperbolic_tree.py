@@ -1,9 +1,12 @@
-"""Embed a binary tree in the Poincaré disc, and in the flat plane for comparison.
+# %% [markdown]
+# # A tree in hyperbolic space
+#
+# Embed a binary tree in the Poincaré disc, and in the flat plane for comparison.
+#
+# A tree has exponentially many nodes within a distance of its root. The hyperbolic plane has the
+# room for them, and the flat one has not.
 
-A tree has exponentially many nodes within a distance of its root. The hyperbolic plane has the
-room for them, and the flat one has not.
-"""
-
+# %%
 import geoopt
 import matplotlib.pyplot as plt
 import torch

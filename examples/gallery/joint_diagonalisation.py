@@ -1,9 +1,12 @@
-"""Separate mixed signals, by the rotation that makes all their lagged covariances diagonal.
+# %% [markdown]
+# # Joint diagonalisation
+#
+# Separate mixed signals, by the rotation that makes all their lagged covariances diagonal.
+#
+# This is second-order blind identification (Belouchrani et al., 1997). Independent sources are
+# uncorrelated at every lag. Once the mixtures are whitened, only a rotation remains to be found.
 
-This is second-order blind identification (Belouchrani et al., 1997). Independent sources are
-uncorrelated at every lag. Once the mixtures are whitened, only a rotation remains to be found.
-"""
-
+# %%
 import matplotlib.pyplot as plt
 import torch
 

@@ -1,9 +1,12 @@
-"""Average covariance matrices, by the least sum of squared geodesic distances.
+# %% [markdown]
+# # A Karcher mean
+#
+# Average covariance matrices, by the least sum of squared geodesic distances.
+#
+# The arithmetic mean of thin ellipses swells. The determinant of the Karcher mean is the geometric
+# mean of theirs, and inverting them all inverts it.
 
-The arithmetic mean of thin ellipses swells. The determinant of the Karcher mean is the geometric
-mean of theirs, and inverting them all inverts it.
-"""
-
+# %%
 import matplotlib.pyplot as plt
 import torch
 

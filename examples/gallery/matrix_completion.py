@@ -1,5 +1,9 @@
-"""Fill in a matrix of rank 3 from 15% of its entries."""
+# %% [markdown]
+# # Matrix completion
+#
+# Fill in a matrix of rank 3 from 15% of its entries.
 
+# %%
 import matplotlib.pyplot as plt
 import torch
 

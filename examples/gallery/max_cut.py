@@ -1,11 +1,14 @@
-"""Solve the semidefinite relaxation of max-cut at the least rank that can be certified.
+# %% [markdown]
+# # Max-cut, with a certificate
+#
+# Solve the semidefinite relaxation of max-cut at the least rank that can be certified.
+#
+# The relaxation maximises ⟨L, X⟩ / 4 over X ⪰ 0 with a unit diagonal, where L is the Laplacian.
+# Burer and Monteiro write X = YYᵀ, with unit rows in Y. With y = diag(LX), any feasible matrix has
+# a value of at most (Σy − n·λ) / 4, where λ ≤ 0 is the least eigenvalue of Diag(y) − L. So λ = 0
+# proves that X is optimal. Otherwise its eigenvector, as a new column, is a direction of ascent.
 
-The relaxation maximises ⟨L, X⟩ / 4 over X ⪰ 0 with a unit diagonal, where L is the Laplacian.
-Burer and Monteiro write X = YYᵀ, with unit rows in Y. With y = diag(LX), any feasible matrix
-has a value of at most (Σy − n·λ) / 4, where λ ≤ 0 is the least eigenvalue of Diag(y) − L. So λ = 0
-proves that X is optimal. Otherwise its eigenvector, as a new column, is a direction of ascent.
-"""
-
+# %%
 import matplotlib.pyplot as plt
 import torch
 

@@ -1,10 +1,13 @@
-"""Teach a network which matches to trust, through a registration that it cannot see into.
+# %% [markdown]
+# # A registration layer
+#
+# Teach a network which matches to trust, through a registration that it cannot see into.
+#
+# Each problem has 30 matched points, of which a third are wrong. A match comes with four features,
+# and two of them betray a wrong one. The network turns the features into weights, `least_squares`
+# finds the motion, and the only loss is that motion's error.
 
-Each problem has 30 matched points, of which a third are wrong. A match comes with four features,
-and two of them betray a wrong one. The network turns the features into weights, `least_squares`
-finds the motion, and the only loss is that motion's error.
-"""
-
+# %%
 import matplotlib.pyplot as plt
 import torch
 from torch import Tensor, nn

@@ -1,8 +1,11 @@
-"""Recover rotations Rᵢ from noisy measurements of RᵢᵀRⱼ, by least squares.
+# %% [markdown]
+# # Rotation synchronisation
+#
+# Recover rotations Rᵢ from noisy measurements of RᵢᵀRⱼ, by least squares.
+#
+# Turning them all together changes no measurement, so the answer is aligned before it is compared.
 
-Turning them all together changes no measurement, so the answer is aligned before it is compared.
-"""
-
+# %%
 import matplotlib.pyplot as plt
 import torch
 

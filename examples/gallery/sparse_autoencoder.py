@@ -1,9 +1,12 @@
-"""Find 48 hidden features in 24 dimensions, with a sparse autoencoder.
+# %% [markdown]
+# # A sparse autoencoder
+#
+# Find 48 hidden features in 24 dimensions, with a sparse autoencoder.
+#
+# Without a constraint, the penalty on the codes could be dodged by shrinking them and growing the
+# decoder. So each column of the decoder, which is one feature, is held on the unit sphere.
 
-Without a constraint, the penalty on the codes could be dodged by shrinking them and growing the
-decoder. So each column of the decoder, which is one feature, is held on the unit sphere.
-"""
-
+# %%
 import matplotlib.pyplot as plt
 import torch
 from torch import Tensor, nn

@@ -1,9 +1,12 @@
-"""Find a sparse principal component, by splitting the kink of its ℓ1 penalty.
+# %% [markdown]
+# # Sparse PCA
+#
+# Find a sparse principal component, by splitting the kink of its ℓ1 penalty.
+#
+# The cost −xᵀAx + λ‖x‖₁ has a kink wherever an entry is zero, which is where its minimum lies. With
+# x = p − n and p, n ≥ 0, the penalty is λ·Σ(p + n). That is smooth, and the zeros are exact.
 
-The cost −xᵀAx + λ‖x‖₁ has a kink wherever an entry is zero, which is where its minimum lies. With
-x = p − n and p, n ≥ 0, the penalty is λ·Σ(p + n). That is smooth, and the zeros are exact.
-"""
-
+# %%
 import matplotlib.pyplot as plt
 import torch
 from torch import Tensor

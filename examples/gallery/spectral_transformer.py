@@ -1,9 +1,12 @@
-"""Teach a small transformer to sort digits, with Muon on spectral spheres.
+# %% [markdown]
+# # A transformer on spectral spheres
+#
+# Teach a small transformer to sort digits, with Muon on spectral spheres.
+#
+# Each hidden matrix keeps a largest singular value of 1, so none can amplify its input. Muon hands
+# the embeddings, the biases and the normalisation to AdamW.
 
-Each hidden matrix keeps a largest singular value of 1, so none can amplify its input. Muon hands
-the embeddings, the biases and the normalisation to AdamW.
-"""
-
+# %%
 import matplotlib.pyplot as plt
 import torch
 from torch import Tensor, nn

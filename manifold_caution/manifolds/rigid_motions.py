@@ -102,4 +102,6 @@ class RigidMotions(Manifold):
     def _check_shape(self, shape: tuple[int, ...], name: str) -> tuple[bool, str | None]:
         if len(shape) >= 2 and math.prod(shape[-2:]) == 1:
             return False, f"a motion in n dimensions has n + 1 rows. Give {name} at least 2."
+        if len(shape) >= 2 and shape[-1] == shape[-2] + 1:
+            return False, f"its points are square. Give {name} the last row (0, …, 0, 1)."
         return self._check_square(shape, name)

@@ -45,6 +45,26 @@ def value_or_nan(value: Callable[[Any], PerProblem], v: Any) -> PerProblem:
         return np.nan
 
 
+def matches_differences(
+    point: Point, eps: float, gradient: Callable[[Tensor], Tensor], product: Product
+) -> bool:
+    """Whether autograd's Hessian is whole. It skips a `once_differentiable` part in silence.
+
+    A missing term errs in proportion to the step. Noise and higher orders do not.
+    """
+    x, egrad, errors = point.x, gradient(point.x), []
+    direction = point.project(seeded_normal(x, seed=6) * (float(x.abs().max()) or 1.0))
+    for share in (eps ** (1 / 3), eps ** (1 / 3) / 4):
+        y = point.projected_step(direction * share)
+        if (predicted := product(y - x)) is None:
+            return False
+        change = gradient(y) - egrad
+        errors.append((change - predicted) / share)
+    size = errors[-1].norm()
+    is_linear = (errors[0] - errors[1]).norm() < size / 4
+    return not (is_linear and size > MISSING_SHARE * change.norm() / share)
+
+
 def require_graph(output: Any, name: str) -> None:
     if not (isinstance(output, Tensor) and output.requires_grad):
         raise TypeError(
@@ -268,9 +288,9 @@ class Objective(Differentiable):
         """Return the cost in what `fun` has returned."""
         return output[0] if self.jac is True else output
 
-    def with_graph(self, x: Tensor) -> Tensor:
+    def with_graph(self, x: Tensor, args: tuple) -> Tensor:
         """Return the costs, with a graph to `x` and to all else that `fun` uses."""
-        cost = self.cost_of(self._call(self.variables.to_user(x)))
+        cost = self.cost_of(self.fun(self.variables.to_user(x), *args))
         require_graph(cost, "fun")
         return cost.real.reshape(self.variables.batch_shape)
 
@@ -323,7 +343,9 @@ class Objective(Differentiable):
             return None
         derived = self._derived_hessian(x)
         if derived is not None and not self._is_checked:
-            self._twice_differentiable = self._matches_differences(derived, x)
+            self._twice_differentiable = matches_differences(
+                Point(variables, x), self.eps, self.gradient, derived
+            )
             self._is_checked = True
         return derived if self._twice_differentiable else None
 
@@ -354,23 +376,6 @@ class Objective(Differentiable):
             yield
         except RuntimeError:
             self._twice_differentiable = False
-
-    def _matches_differences(self, product: Product, x: Tensor) -> bool:
-        """Whether autograd's Hessian is whole. It skips a `once_differentiable` part in silence.
-
-        A missing term errs in proportion to the step. Noise and higher orders do not.
-        """
-        point, egrad, errors = Point(self.variables, x), self.gradient(x), []
-        direction = point.project(seeded_normal(x, seed=6) * (float(x.abs().max()) or 1.0))
-        for share in (self.eps ** (1 / 3), self.eps ** (1 / 3) / 4):
-            y = point.projected_step(direction * share)
-            if (predicted := product(y - x)) is None:
-                return False
-            change = self.gradient(y) - egrad
-            errors.append((change - predicted) / share)
-        size = errors[-1].norm()
-        is_linear = (errors[0] - errors[1]).norm() < size / 4
-        return not (is_linear and size > MISSING_SHARE * change.norm() / share)
 
     def _call(self, x: Any) -> Any:
         self.nfev += 1

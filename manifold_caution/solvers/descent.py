@@ -1,5 +1,8 @@
 """One solve without constraints: a method takes steps, and the certificate judges where it ends."""
 
+from functools import partial
+from typing import Any
+
 import numpy as np
 from torch import Tensor
 
@@ -45,6 +48,20 @@ WARM_START = 1e-4
 """A start is left as it is if its gradient is under this share of the curvature."""
 
 
+def _precondition(
+    cost: Differentiable, given: Any, point: Point, covector: Vector, is_shifted: bool = False
+) -> Vector:
+    """Turn a covector into a vector, by the cost's model or the metric, and the user's map."""
+    variables = cost.variables
+    if cost.precondition is not None:
+        return cost.precondition(point, covector, is_shifted)
+    v = point.sharp(covector)
+    if given is None:
+        return v
+    output = given(variables.to_user(point.x), variables.to_user(point.vector(v)))
+    return point.coordinates(variables.from_user(output, "The preconditioner's result"))
+
+
 class Descent:
     """The minimization of `cost` in the `wanted` problems of a batch.
 
@@ -68,6 +85,7 @@ class Descent:
         self._is_preconditioned = bool(
             options.preconditioner or cost.precondition or not variables.orthonormal
         )
+        self._precondition = partial(_precondition, cost, options.preconditioner)
         self._adapts = options.adapts and not variables.is_masked
         self._cascade = options.cascade and options.cascade(self._product_for_atlas)
         self.status = where(wanted, Status.RUNNING, Status.CONVERGED)
@@ -121,17 +139,6 @@ class Descent:
         if some(chosen := chosen & (self.status == Status.RUNNING)):
             self.status = where(chosen, status, self.status)
             self.run.count_evaluations(chosen)
-
-    def _precondition(self, point: Point, covector: Vector, is_shifted: bool = False) -> Vector:
-        """Turn a covector into a vector, by the cost's model or the metric, and the user's map."""
-        variables, given = self.cost.variables, self.options.preconditioner
-        if self.cost.precondition is not None:
-            return self.cost.precondition(point, covector, is_shifted)
-        v = point.sharp(covector)
-        if given is None:
-            return v
-        output = given(variables.to_user(point.x), variables.to_user(point.vector(v)))
-        return point.coordinates(variables.from_user(output, "The preconditioner's result"))
 
     def _regions(self, site: Site) -> TrustRegions:
         start, options = self.landscape.vector(self.run.x0), self.options

@@ -8,6 +8,7 @@ graph of one evaluation of g and c. Nothing of the iterations is kept.
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,10 @@ from torch import Tensor, nn
 from .._arguments import require
 from .._private import pytree
 from .._settings import step_settings
+from ..problems.objective import matches_differences
 from ..problems.point import Point
 from ..problems.tangents import Tangents
+from ..problems.variables import Variables
 from .result import Answer, Result
 from .symmetric import solve_densely, solve_iteratively
 
@@ -26,6 +29,10 @@ MOST_DENSE, MOST_DENSE_ENTRIES = 300, 2**26
 """The most coordinates and constraints in a dense system, and the most entries in a batch's."""
 UNSOLVED = 1e-3
 """The share of the loss's gradient that may be left over, before the user is told."""
+_UNDETERMINED = (
+    "The loss depends on a direction that the cost does not determine, such as a free gauge. Fix "
+    "the gauge, or make the loss ignore it."
+)
 
 
 def is_wanted(differentiable: Any, x0: Any, *arguments: Any) -> bool:
@@ -44,6 +51,35 @@ def is_wanted(differentiable: Any, x0: Any, *arguments: Any) -> bool:
     return bool(differentiable) and torch.is_grad_enabled()
 
 
+def _with_stand_ins(answer: Answer, success: Tensor) -> tuple[Tensor, tuple]:
+    """Return points and arguments at which the problems that have failed are finite, if any are.
+
+    Their incoming gradient is zero, but zero times an infinite derivative is NaN. So they borrow
+    the point of one that has succeeded, and if need be its rows of the arguments.
+    """
+    objective = answer.objective
+    if success.all() or not success.any():
+        return answer.x, objective.args
+    good = int(success.nonzero()[0])
+
+    def borrowed(a: Any) -> Any:
+        if not isinstance(a, Tensor) or a.shape[:1] != success.shape:
+            return a
+        return a.where(success.to(a.device).view(-1, *[1] * (a.ndim - 1)), a[good].detach())
+
+    x = borrowed(answer.x)
+    with torch.enable_grad():
+        others, costs = (
+            pytree.tree_map(borrowed, objective.args),
+            objective.with_graph(x, objective.args),
+        )
+        # A tensor that all problems share may also have as many rows as there are problems.
+        helps = not costs.isfinite().all() and torch.equal(
+            objective.with_graph(x, others)[success], costs[success]
+        )
+    return x, others if helps else objective.args
+
+
 class Stationarity:
     """The conditions that hold at the answers, with a graph to the user's tensors.
 
@@ -54,24 +90,39 @@ class Stationarity:
         objective, rows = answer.objective, answer.rows
         self.variables = variables = objective.variables
         self._answer, self.success = answer, success
-        # Where a solve has failed, the derivatives may be infinite, and zero times them NaN.
-        x = answer.x.where(success[..., None], answer.start)
+        x, args = _with_stand_ins(answer, success)
         self._x, multipliers = x.clone().requires_grad_(), x[..., :0].clone()
         self.is_active = multipliers > 0
         if rows is not None:
             self.is_active = (~rows.is_inequality | (answer.multipliers > 0)) & success[..., None]
             multipliers = answer.multipliers.where(self.is_active, 0)
         self._multipliers = multipliers.requires_grad_()
-        with torch.enable_grad():
-            self.cost = objective.with_graph(self._x)
-            self.values = self._x[..., :0] if rows is None else rows.with_graph(self._x)
-            self.values = self.values.where(self.is_active, 0)
-            self.lagrangian = self.cost - (multipliers * self.values).sum(-1)
-            (self.gradient,) = torch.autograd.grad(
-                self.lagrangian.sum(), self._x, create_graph=True
-            )
+        self.values, self.lagrangian, self.gradient = self._evaluate(self._x, args)
         self.point, self._egrad = Point(variables, x), self.gradient.detach()
         self._is_smooth = objective.has_second_derivatives(x)
+        if rows is not None or objective.jac or objective.hessp or objective.is_differenced:
+            self._is_smooth &= self._has_whole_hessian(args)  # which the solver has not tested
+
+    @torch.enable_grad()
+    def _evaluate(self, x: Tensor, args: tuple) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the active rows, the Lagrangian and its gradient."""
+        rows, cost = self._answer.rows, self._answer.objective.with_graph(x, args)
+        values = (x[..., :0] if rows is None else rows.with_graph(x)).where(self.is_active, 0)
+        lagrangian = cost - (self._multipliers * values).sum(-1)
+        return values, lagrangian, torch.autograd.grad(lagrangian.sum(), x, create_graph=True)[0]
+
+    def _has_whole_hessian(self, args: tuple) -> bool:
+        def gradient(y: Tensor) -> Tensor:
+            return self._evaluate(y.clone().requires_grad_(), args)[2].detach()
+
+        def product(v: Tensor) -> Tensor | None:
+            with suppress(RuntimeError):
+                return torch.autograd.grad(self.gradient, self._x, v, True, materialize_grads=True)[
+                    0
+                ]
+            return None
+
+        return matches_differences(self.point, self._answer.objective.eps, gradient, product)
 
     def restricted(self, z: Tensor) -> Tensor:
         """Keep the tangent moves that hold the pressed bounds, and the active rows."""
@@ -96,8 +147,8 @@ class Stationarity:
         """Return the loss's gradients with respect to g and c, given that with respect to x."""
         if not self._is_smooth:
             raise RuntimeError(
-                "A gradient through a solve needs autograd's second derivatives of fun, which a "
-                "compiled function, a custom operator and torch.cdist lack. Write it without them."
+                "A gradient through a solve needs autograd's second derivatives of fun and the "
+                "constraints. A compiled function, a custom operator and torch.cdist lack them."
             )
         point, count = self.point, self.is_active.shape[-1]
         pulled = point.pullback(x_gradient)
@@ -111,12 +162,10 @@ class Stationarity:
             z, left = solve_iteratively(
                 self.times, b, self.restricted, pools, self._preconditioner()
             )
+            if (left > UNSOLVED).any():  # and the solution may be of any size
+                raise RuntimeError(f"{_UNDETERMINED} Or else the problem needs float64.")
         if (left > UNSOLVED).any():
-            warnings.warn(
-                "The loss depends on a direction that the cost does not determine, such as a free "
-                "gauge, and its gradient leaves that out. Fix the gauge, or ignore it in the loss.",
-                stacklevel=2,
-            )
+            warnings.warn(f"{_UNDETERMINED} The gradient leaves it out.", stacklevel=2)
         v, w = self.split(z)
         return -point.vector(v), -w
 
@@ -137,12 +186,13 @@ class Stationarity:
         return lambda c: point.coordinates(model.precondition(point.pushforward(c), False))
 
 
-def _pools(variables: Any) -> np.ndarray:
-    """Give each flat coordinate a number of its own, and all others of a variable one."""
+def _pools(variables: Variables) -> np.ndarray:
+    """Give each flat coordinate a number of its own, and all others of a point one."""
     pools = np.arange(variables.length)
     for block in variables.blocks:
-        curved = pools[block.span][~block.flat_entries]
-        pools[curved] = curved[:1]
+        by_points = pools[block.span].reshape(block.points, -1)
+        is_curved = ~block.flat_entries[: by_points.shape[1]]
+        by_points[:, is_curved] = by_points[:, is_curved][:, :1]
     return pools
 
 
@@ -160,6 +210,11 @@ class _Solved(torch.autograd.Function):
         with step_settings():
             moves = (x_gradient != 0).any(-1)
             _refuse_failures((moves | (cost_gradient != 0)) & ~system.success, ctx.statuses)
+            if not system.gradient.isfinite().all() and system.success.any():
+                raise RuntimeError(
+                    "A problem that has failed is not finite, and would make shared gradients NaN "
+                    "though the loss leaves it out. Pass its data in args, or make them finite."
+                )
             # By the envelope theorem, the cost changes as the Lagrangian does at a fixed x.
             found = [*(system.solve(x_gradient) if moves.any() else (None, None)), cost_gradient]
         if builds_graph:

@@ -34,7 +34,6 @@ class Answer(NamedTuple):
 
     objective: Objective
     x: Tensor
-    start: Tensor
     is_isolated: PerProblem
     """Whether the certificate found the cost strictly convex there."""
     rows: Any = None

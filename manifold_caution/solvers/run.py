@@ -233,7 +233,7 @@ class Run:
         )
         facts = self.nit, nfev, njev, self.method, history, self._notes
         result = self._result_type.of(self.objective, outcome, *facts)
-        result._answer = Answer(self.objective, outcome.x, self.x0, self._is_isolated)
+        result._answer = Answer(self.objective, outcome.x, self._is_isolated)
         return result
 
 

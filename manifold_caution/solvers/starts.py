@@ -14,12 +14,13 @@ from .._private import pytree
 from .._settings import clock, step_settings
 from ..manifolds import Box, TangentSpace
 from ..manifolds.linalg import length
+from ..problems.objective import Objective, value_or_nan
 from ..problems.variables import Block, Variables
 from .result import Result
 from .status import Status
 
-SAME_POINT = 1e-3
-"""Two ends are one if no entry differs by this share of its spread over all starts and ends."""
+BETWEEN = 0.382, 0.5
+"""The shares of the way from one end to another at which to look for a hill."""
 
 Solve = Callable[..., Result]
 """(fun, x0, batch, **changed options) -> the result."""
@@ -126,7 +127,9 @@ def best_of_starts(
         result = _with_run_of(results[0], best, alone)
     else:
         result = results[best]
-    result.minima = _minima(variables, points, ends)
+    assert result._answer is not None
+    with step_settings(), np.errstate(all="ignore"):
+        result.minima = _minima(result._answer.objective, ends)
     return result
 
 
@@ -170,23 +173,27 @@ def _best(ends: list[End], eps: float) -> int:
     return int(np.nanargmin(costs - [tie * end.success for end in ends]))
 
 
-def _minima(variables: Variables, starts: Tensor, ends: list[End]) -> list[Minimum]:
+def _minima(objective: Objective, ends: list[End]) -> list[Minimum]:
     """Group the successes. Those under a symmetry, which are not isolated, go by their cost."""
-    successes = sorted((end for end in ends if end.success), key=lambda end: end.cost)
-    every = torch.stack([*starts, *(end.x for end in successes)])
-    allowed = SAME_POINT * (every.amax(0) - every.amin(0)) + variables.eps**0.75 * every.abs().amax(
-        0
+    variables, successes = (
+        objective.variables,
+        sorted((e for e in ends if e.success), key=lambda e: e.cost),
     )
-    for block, part in zip(variables.blocks, variables.split(starts[0]), strict=True):
-        if block.manifold.equivalent(part) is not None:  # many tensors stand for one point
-            allowed[block.span] = torch.inf
+    pairs = zip(variables.blocks, variables.split(ends[0].x), strict=True)
+    # The mean of two bases of one subspace can be singular.
+    shares = BETWEEN[:1] if any(b.manifold.equivalent(x) is not None for b, x in pairs) else BETWEEN
+
+    def cost_at(x: Tensor) -> float:
+        nearest = variables.each(
+            lambda block, part: block.manifold.projx(part), variables.blocks, x
+        )
+        return value_or_nan(objective.value, nearest)
 
     def is_same(a: End, b: End) -> bool:
-        is_near = bool(((a.x - b.x).abs() <= allowed).all())
-        if a.is_isolated and b.is_isolated and allowed.isfinite().all():
-            return is_near
-        ties = abs(a.cost - b.cost) <= _tie(ends, a.cost, variables.eps)
-        return ties and (is_near or not (a.is_isolated and b.is_isolated))
+        tie = _tie(ends, a.cost, variables.eps)
+        if abs(a.cost - b.cost) > tie or not (a.is_isolated and b.is_isolated):
+            return abs(a.cost - b.cost) <= tie
+        return all(abs(cost_at(a.x.lerp(b.x, share)) - a.cost) <= 2 * tie for share in shares)
 
     groups: list[list[End]] = []
     for end in successes:

@@ -63,7 +63,8 @@ _MESSAGES = {
     ),
     Status.DIVERGED: (
         "x is running off to infinity, or to the edge of an open manifold. Is the cost bounded "
-        "below? If not, add a penalty or a bound."
+        "below? If not, add a penalty or a bound. If x may be on the edge, use a set that has it, "
+        "such as Box(0) in place of Positive()."
     ),
     Status.INFEASIBLE: (
         "The constraints could not be met. They may contradict each other or the manifold, or "

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..manifolds.linalg import eigh, nonzero, seeded_normal
+from ..manifolds.linalg import eigh, nonzero, seeded_normal, sym
+from ..problems.point import wide
 from ..problems.tangents import pooled
 
 Operator = Callable[[Tensor], Tensor]
@@ -28,7 +29,7 @@ def _balanced(row_squares: Operator, like: Tensor, pools: np.ndarray) -> Tensor:
     """Return the d for which diag(d)·K·diag(d) has rows of about one norm, given their squares."""
     scales, index = torch.ones_like(like), torch.from_numpy(pools).to(like.device)
     for _ in range(BALANCINGS):
-        squares = pooled(row_squares(scales).double(), index)
+        squares = pooled(row_squares(scales), index)
         factors = torch.where(squares > 0, squares**-0.25, 1).to(like)
         scales = scales * factors
         if not (factors.log().abs() > 1).any():
@@ -42,20 +43,38 @@ def solve_densely(
     """Solve in the span of the `rows`, which lie along the first axis, by a pseudoinverse."""
     if not len(rows):
         return 0 * b, 0 * b[..., 0]
-    images, rows = torch.stack([times(row) for row in rows], -2), rows.movedim(0, -2)
-    matrix, b = images @ rows.mT, (rows @ b[..., None])[..., 0]
+    rows, eps = rows.movedim(0, -2), torch.finfo(b.dtype).eps
+
+    def measured(rows: Tensor, length: float = 1.0) -> Tensor:
+        images = torch.stack([times(length * row) for row in rows.unbind(-2)], -2)
+        return wide(images) @ wide(rows).mT / length
 
     def scaled(d: Tensor) -> Tensor:
         return matrix * d[..., None] * d[..., None, :]
 
-    d = _balanced(lambda d: scaled(d).double().square().sum(-1), b, pools)
+    matrix = measured(rows)
+    d = _balanced(lambda d: scaled(d).square().sum(-1), matrix[..., 0], pools)
     values, vectors = eigh(scaled(d))
-    # Along a gauge the curvature is as small as the gradient that the solver has left.
-    is_null = values.abs() <= torch.finfo(b.dtype).eps ** 0.75 * values.abs().amax(-1, keepdim=True)
-    parts = ((d * b)[..., None, :] @ vectors)[..., 0, :]
-    y = d * (vectors @ torch.where(is_null, 0, parts / values)[..., None])[..., 0]
-    left = (parts * is_null).norm(dim=-1) / nonzero(parts.norm(dim=-1))
-    return (y[..., None, :] @ rows)[..., 0, :], left
+    rows, greatest = (
+        vectors.mT * d[..., None, :] @ wide(rows),
+        nonzero(values.abs().amax(-1, keepdim=True)),
+    )
+    parts, is_null = (rows @ wide(b)[..., None])[..., 0], torch.zeros_like(values, dtype=torch.bool)
+    left = parts * is_null
+    if (values.abs() < eps**0.5 * greatest).any():
+        # The stiff directions' rounding has blurred the weak ones, so measure along each alone. Two
+        # lengths round differently, which shows how much of a curvature is only rounding.
+        lengths = values.abs().maximum(eps * greatest).rsqrt()
+        rows = (rows * lengths[..., None]).to(b)
+        first, second = measured(rows), measured(rows, 1.37)
+        values, vectors = eigh(sym(first + second) / 2)
+        noise = ((first - second) @ vectors).norm(dim=-2)
+        is_null = values.abs() <= (10 * noise).clamp_min(1000 * eps)
+        left, rows = (parts[..., None, :] @ vectors)[..., 0, :] * is_null, vectors.mT @ wide(rows)
+    moves = torch.where(is_null, 0, (rows @ wide(b)[..., None])[..., 0] / values)
+    return (moves[..., None, :] @ rows)[..., 0, :].to(b), left.norm(dim=-1) / nonzero(
+        parts.norm(dim=-1)
+    )
 
 
 def solve_iteratively(
@@ -65,7 +84,7 @@ def solve_iteratively(
 
     def row_squares(d: Tensor) -> Tensor:
         probes = (restrict(d * seeded_normal(b, seed).sign()) for seed in range(PROBES))
-        return torch.stack([(d * times(z)).double().square() for z in probes]).mean(0)
+        return torch.stack([wide(d * times(z)).square() for z in probes]).mean(0)
 
     if given is None:
         d = _balanced(row_squares, b, pools)

@@ -32,7 +32,8 @@ def test_the_import_is_silent_and_leaves_the_filters():
 
 
 def test_a_damaged_cache_is_written_again(tmp_path):
-    code = "import numpy as np\nfrom manifold_caution.kernels.graphs import fill_is_within as f\n"
+    code = "import numpy as np\n"
+    code += "from manifold_caution.problems.squares.graphs import fill_is_within as f\n"
     code += "assert f(np.arange(2), np.arange(1), 1.0, 1.0)\n"
     run(code, NUMBA_CACHE_DIR=str(tmp_path))
     for pattern in ("*.nbc", "*.nbi"):

@@ -163,8 +163,9 @@ def test_a_cost_never_sees_a_matrix_that_is_not_positive_definite(jac, method, s
 
     given = (lambda x: 2 * (x - target)) if jac == "given" else None
     r = mc.minimize(cost, x0, mc.PositiveDefinite(), jac=given, method=method)
-    assert r.success or method == "atlas"  # whose schedule may end before it has come so far
-    assert not r.success or np.allclose(r.x, target, rtol=0, atol=1e-6)
+    # Atlas's schedule may end before it has come so far.
+    is_cut_short = method == "atlas" and r.status == mc.Status.MAX_ITERATIONS
+    assert is_cut_short or (r.success and np.allclose(r.x, target, rtol=0, atol=1e-6))
 
 
 @pytest.mark.parametrize("manifold", [geoopt.Lorentz(), geoopt.PoincareBall()])

@@ -85,4 +85,4 @@ def snapshot(model, optimizer):
 
 
 def assert_identical(a, b):
-    torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(a, b, rtol=0, atol=0)

@@ -42,6 +42,7 @@ def together_and_alone(make, build):
             optimizer.step()
         shares = [optimizer.kept_shares.get(p, 0.0) for p in params]
         runs.append(([p.detach().data for p in params], optimizer.state_dict()["state"], shares))
+    assert all(x.isfinite().all() for x in runs[0][0])
     return runs
 
 
@@ -139,7 +140,7 @@ def test_packed_tiles_have_each_parts_own_sum_and_median(sizes):
     packed = torch.cat(padded).view(-1, tiles.width)
     assert_close(tiles.total(packed), torch.stack([x.sum() for x in parts]))
     for median in (tiles.median, tiles.sorted_median):
-        assert_identical(median(packed), torch.stack([x.median() for x in parts]))
+        assert torch.equal(median(packed), torch.stack([x.median() for x in parts]))
 
 
 @pytest.mark.parametrize("manifold", [None, mc.Sphere, mc.Stiefel])

@@ -205,8 +205,8 @@ def test_jamming_at_a_kink_of_the_cost_is_no_success(method):
     r = mc.minimize(
         lambda x: (D * x).abs().sum(), start(), mc.Sphere(), method=method, maxiter=1000
     )
-    # Every axis is a local minimum.
-    assert not r.success or r.x.abs().max() > 1 - 1e-12
+    # Which comes first depends on the rounding.
+    assert r.status in (mc.Status.NOT_SMOOTH, mc.Status.MAX_ITERATIONS)
 
 
 @pytest.mark.parametrize("method", ["cg", "lbfgs"])

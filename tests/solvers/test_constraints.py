@@ -262,8 +262,8 @@ def test_a_kink_of_the_cost_is_not_taken_for_a_stiff_minimum():
         constraints=rule,
         maxiter=150,
     )
-    assert r.status != mc.Status.WRONG_GRADIENT
-    assert not r.success or (r.x - target).abs().max() < 1e-6
+    assert r.status == mc.Status.NOT_SMOOTH
+    assert (r.x - target).abs().max() < 1e-3
 
 
 def test_inconsistent_linearizations_are_passed_through():

@@ -180,11 +180,14 @@ def test_a_pose_graph_with_a_free_gauge_matches_differences_in_a_relative_pose(p
     assert_matches_differences(solve, graph.shifts, h=3e-3)
 
 
-@either_solver
-def test_a_loss_that_depends_on_a_gauge_is_told():
+def test_a_loss_that_depends_on_a_gauge_is_told(monkeypatch):
     y = leaf(())
     result = mc.minimize(lambda x, y: (x.sum() - y) ** 2, torch.zeros(2, dtype=F64), args=(y,))
     with pytest.warns(UserWarning, match="free gauge"):
+        result.x[0].backward(retain_graph=True)
+    assert y.grad == pytest.approx(1 / 2)
+    monkeypatch.setattr(implicit, "MOST_DENSE", 0)
+    with pytest.raises(RuntimeError, match="free gauge"):
         result.x[0].backward()
 
 
@@ -256,3 +259,64 @@ def test_memory_does_not_grow_with_the_iterations():
     (few, short), (many, long) = peak(0.5), peak(2.5)
     assert long > 5 * short
     assert many < 1.5 * few
+
+
+@pytest.mark.parametrize("cause", ["overflow", "data", "data in a closure"])
+def test_a_problem_that_is_not_finite_does_not_spoil_a_shared_gradient(cause):
+    gain, start, y = (
+        tensor(2)[0].requires_grad_(),
+        torch.ones(3, 1, dtype=F64),
+        torch.full((3, 1), 3.0),
+    )
+    start[1], y[1] = (1000, 3) if cause == "overflow" else (1, torch.nan)
+
+    def residuals(x, gain, given):
+        return (gain * x).exp() - (y if "closure" in cause else given)
+
+    result = mc.least_squares(residuals, start, args=(gain, y), batch=True)
+    loss = result.x[result.success].sum()
+    if "closure" in cause:
+        with pytest.raises(RuntimeError, match="Pass its data in args"):
+            loss.backward()
+    else:
+        assert torch.autograd.grad(loss, gain)[0] == pytest.approx(-np.log(3) / 2)
+
+
+@pytest.mark.parametrize(("degree", "dtype", "digits"), [(1, torch.float32, 3), (9, F64, 6)])
+def test_an_ill_conditioned_fit_has_the_gradient_of_a_projection(degree, dtype, digits):
+    t = torch.linspace(0, 1, 20, dtype=F64) if degree > 1 else torch.arange(2000.0, 2020).double()
+    design, y = t[:, None] ** torch.arange(degree + 1), leaf(20, dtype=dtype)
+    a, q = design.to(dtype), torch.linalg.qr(design).Q.to(dtype)
+    result = mc.least_squares(lambda b, y: a @ b - y, a.new_zeros(degree + 1), args=(y,))
+    assert_same_gradient(a @ result.x, q @ (y @ q), y, digits)
+
+
+def test_the_points_of_a_large_problem_may_differ_widely_in_scale():
+    a = torch.logspace(-4, 4, 301, dtype=F64).requires_grad_()
+    result = mc.minimize(lambda x, a: (x - a).square().sum(), a.detach(), mc.Positive(), args=(a,))
+    assert_close(torch.autograd.grad(result.x.sum(), a)[0], torch.ones_like(a))
+
+
+@pytest.mark.parametrize("place", ["cost", "cost with jac", "constraint"])
+def test_a_missing_second_derivative_is_an_error(place):
+    class Cube(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x**3
+
+        @staticmethod
+        @torch.autograd.function.once_differentiable
+        def backward(ctx, gradient):
+            return 3 * ctx.saved_tensors[0] ** 2 * gradient
+
+    def cost(x, a):
+        return (x - a).square().sum() + Cube.apply(x).sum() * (place != "constraint")
+
+    settings = {
+        "cost with jac": {"jac": lambda x, a: 2 * (x - a) + 3 * x * x},
+        "constraint": {"constraints": {"type": "eq", "fun": lambda x: Cube.apply(x).sum() - 1}},
+    }.get(place, {})
+    result = mc.minimize(cost, tensor(1, 1), args=(tensor(1, 2).requires_grad_(),), **settings)
+    with pytest.raises(RuntimeError, match="second derivatives"):
+        result.x[0].backward()

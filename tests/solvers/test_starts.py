@@ -92,3 +92,11 @@ def test_constraints_hold_at_every_start():
 def test_bad_starts_are_refused(settings, message):
     with pytest.raises(ValueError, match=message):
         mc.minimize(lambda x: x @ x, tensor(1, 1), **settings)
+
+
+@pytest.mark.parametrize("tilt", [0, 0.05])
+def test_minima_are_told_apart_however_wide_the_box(tilt):
+    result = mc.minimize(
+        lambda x: (x[0] ** 2 - 0.25) ** 2 + tilt * x[0], tensor(1), mc.Box(-1000, 1000), starts=20
+    )
+    assert sorted(round(m.x.item(), 1) for m in result.minima) == [-0.5, 0.5]

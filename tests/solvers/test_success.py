@@ -64,10 +64,16 @@ def test_the_default_hands_a_badly_conditioned_problem_to_trust_regions():
     assert r.njev < 1000
 
 
-@pytest.mark.parametrize("blur", [lambda f: f + 1e12, lambda f: round(f, 3), lambda f: f + 1e20])
-def test_differences_of_a_blurred_cost_do_not_succeed_far_from_the_answer(blur):
+@pytest.mark.parametrize("blur", [lambda f: f + 1e12, lambda f: round(f, 3)])
+def test_differences_of_a_blurred_cost_find_the_answer_within_the_blur(blur):
     r = mc.minimize(lambda x: blur(((x - [1, 2, 3]) ** 2).sum()), np.zeros(3), mc.Euclidean())
-    assert not r.success or abs(r.x - [1, 2, 3]).max() < 0.05
+    assert r.success
+    assert abs(r.x - [1, 2, 3]).max() < 0.05
+
+
+def test_a_cost_that_a_constant_hides_altogether_stalls():
+    r = mc.minimize(lambda x: ((x - [1, 2, 3]) ** 2).sum() + 1e20, np.zeros(3))
+    assert r.status == mc.Status.STALLED
 
 
 @pytest.mark.parametrize("jac", [None, "2-point", "3-point"])
@@ -122,7 +128,7 @@ def test_a_newton_step_that_was_cut_short_proves_nothing():
     d, x0 = np.r_[1, np.logspace(5, 11, 299)], np.r_[1.01, np.full(299, 1 + 1e-9)]
     settings = {"jac": lambda x: d * (x - 1), "options": {"max_inner": 50}, "maxiter": 100}
     r = mc.minimize(lambda x: d @ (x - 1) ** 2 / 2, x0, mc.Euclidean(), **settings)
-    assert not r.success or abs(r.x - 1).max() < 1e-6
+    assert (r.status, r.x[0]) == (mc.Status.MAX_ITERATIONS, pytest.approx(1.01, abs=5e-3))
 
 
 @pytest.mark.parametrize(

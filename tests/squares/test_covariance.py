@@ -147,3 +147,27 @@ def test_what_has_no_covariance_says_why():
     expected = (result := fit()).stderr
     assert_close(pickle.loads(pickle.dumps(result)).stderr, expected)
     assert mc.least_squares(lambda b: b - 1, [0.0]).stderr == np.inf
+
+
+@pytest.mark.parametrize("loss", ["huber", "cauchy", "tukey"])
+def test_under_a_robust_loss_it_predicts_the_scatter_however_large_the_outliers(loss):
+    y = torch.randn(1000, 60, dtype=F64) + 1000 * (torch.arange(60) < 6)
+    result = mc.least_squares(lambda b: b - y, 0 * y[:, :1], batch=True, loss=loss, f_scale=2.5)
+    assert result.stderr.mean() / result.x.std() == pytest.approx(1, abs=0.1)
+
+
+def test_a_function_that_has_changed_since_the_fit_is_noticed():
+    gains = [1]
+    result = mc.least_squares(lambda b: gains[-1] * (b * T - Y), [1])
+    gains.append(10)
+    with pytest.raises(ValueError, match="no longer returns"):
+        result.covariance()
+
+
+def test_an_entry_that_a_gauge_moves_only_slightly_is_undetermined():
+    design = torch.tensor(np.c_[T, T * T, T + 1e-8 * T * T])
+    assert (
+        mc.least_squares(lambda b: design @ b - torch.tensor(Y), torch.zeros(3, dtype=F64))
+        .stderr.isinf()
+        .all()
+    )

@@ -86,7 +86,8 @@ def test_a_loss_that_is_a_function_means_what_it_does_in_scipy(cast):
     [
         ({"loss": ("huber", "linear")}, "one for each of the residuals' 1 parts"),
         ({"loss": "huber", "loss_ndim": 2}, "at most the 1 axes"),
-        ({"loss": lambda z: z}, r"shape \(3, 30\)"),
+        ({"loss": lambda z: z}, r"shape \(3, 3\)"),
+        ({"loss": lambda z: (z, 2, 0)}, "not the derivative"),
         ({"linear": 1}, r"not linear in x0\[1\]"),
         ({"linear": "size"}, "key or position"),
         ({"linear": 0, "manifold": (mc.Positive(), mc.Euclidean())}, "must be flat"),
@@ -106,15 +107,17 @@ def test_a_curvature_that_the_start_hides_is_found_at_the_end():
         mc.least_squares(residuals, (np.zeros(1), np.ones(1)), linear=1)
 
 
-@pytest.mark.parametrize("amplitude", [0.0, 1e6])
-def test_a_sum_of_exponentials_needs_no_start_for_its_amplitudes(amplitude):
+@pytest.mark.parametrize(
+    ("amplitude", "rates"), [(0.0, [1, 2, 4]), (1e6, [1, 2, 4]), (0.0, [1, 1, 1])]
+)
+def test_a_sum_of_exponentials_needs_no_start_for_its_amplitudes(amplitude, rates):
     y = np.exp(-np.outer(T, [0.7, 3, 9])) @ [1, -2, 3]
-    start = {"rates": np.array([1.0, 2, 4]), "sizes": np.full(3, amplitude)}
+    start = {"rates": rates, "sizes": np.full(3, amplitude)}
     result = mc.least_squares(
         lambda b: np.exp(-np.outer(T, b["rates"])) @ b["sizes"] - y, start, linear="sizes"
     )
     assert result.success
-    assert result.nit < 20
+    assert result.nit < 40
     assert np.allclose(sorted(result.x["rates"]), [0.7, 3, 9])
 
 

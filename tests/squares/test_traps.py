@@ -119,12 +119,11 @@ def test_a_sparse_problem_beyond_the_reach_of_the_normal_equations(softness):
     assert (r.x - tensor(1, 2)).abs().max() < 1e-4
 
 
-def test_no_success_while_very_soft_directions_still_gain():
+def test_very_soft_directions_are_followed_to_the_answer():
     answer = torch.linspace(0, 3, 2000, dtype=F64).sin()
-    r = mc.least_squares(
-        lambda x: ((x - answer)[:4], (x - answer).diff(n=4)), 0 * answer, maxiter=30
-    )
-    assert not r.success or (r.x - answer).abs().max() < 1e-2
+    r = mc.least_squares(lambda x: ((x - answer)[:4], (x - answer).diff(n=4)), 0 * answer)
+    assert r.success
+    assert (r.x - answer).abs().max() < 1e-2
 
 
 @pytest.mark.parametrize("unit", [1e-5, 1e-9])
@@ -202,3 +201,13 @@ def test_hinge_residuals(gaps, front):
     assert r.success
     x = r.x.requires_grad_()
     assert torch.autograd.grad(fun(x).square().sum(), x)[0].norm() < 1e-5  # the cost is convex
+
+
+@pytest.mark.parametrize("batch", [False, True])
+def test_a_rate_that_has_run_off_is_a_plateau(batch):
+    t = torch.linspace(0, 5, 25, dtype=F64)
+    y, start = 2 * (-t).exp() + 1, tensor(1.7, 1e9, 1.3).view(*[1] * batch, 3)
+    r = mc.least_squares(
+        lambda x: x[..., :1] * (-x[..., 1:2] * t).exp() + x[..., 2:] - y, start, batch=batch
+    )
+    assert r.status == ([mc.Status.FLAT] if batch else mc.Status.FLAT)

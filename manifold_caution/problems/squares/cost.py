@@ -51,12 +51,12 @@ class SquaresCost(Objective):
 
     def total(self, residuals: Tensor) -> Tensor:
         cost = self.loss.cost(wide(residuals))
-        # A loss may hide an infinity.
-        return cost if self.loss.is_linear else cost + 0 * wide(residuals.detach()).sum(-1)
+        if self.loss.is_linear:
+            return cost
+        return cost.where(~residuals.isinf().any(-1), torch.inf)  # which a loss may hide
 
     def value(self, x: Tensor) -> PerProblem:
-        cost = on_host(self.total(self.residuals(x)))
-        return np.where(np.isfinite(cost), cost, np.nan)[()]
+        return on_host(self.total(self.residuals(x)))
 
     def _differentiate(
         self, output: Any, leaves: list[Tensor], create_graph: bool, reads: bool = True

@@ -39,7 +39,7 @@ def _from_scipy(function: Callable) -> tuple[Function, Function]:
     """Adapt a function that returns ρ and its first two derivatives for a NumPy vector."""
 
     def terms(z: Tensor) -> Tensor:
-        found = np.array(function(z.numpy(force=True).flatten()), np.float64)
+        found = np.array(np.broadcast_arrays(*function(z.numpy(force=True).flatten())), np.float64)
         if found.shape != (3, z.numel()):
             raise ValueError(
                 f"loss must return ρ(z), ρ′(z) and ρ″(z) as an array of shape {(3, z.numel())}, "
@@ -51,6 +51,10 @@ def _from_scipy(function: Callable) -> tuple[Function, Function]:
         (value, slope, bend), zero = terms(z), z - z.detach()
         return value + zero * (slope + zero * bend / 2)  # which has those derivatives
 
+    points, h = torch.tensor([0.3, 1.7, 6.1], dtype=torch.float64, device="cpu"), 1e-5
+    slopes = (terms(points + h) - terms(points - h))[0] / (2 * h)
+    if not torch.allclose(slopes, terms(points)[1], rtol=1e-3, atol=1e-6):
+        raise ValueError("The second row that loss returns is not the derivative of the first.")
     return rho, lambda z: terms(z)[1].clamp_min(0)
 
 
@@ -68,14 +72,17 @@ class PartLoss:
         require(fits, "f_scale", scale, "a positive number")
         self._scale, self._size = scale if isinstance(scale, Tensor) else float(number), size
 
+    def _scale_for(self, r: Tensor) -> Tensor | float:
+        return self._scale.to(r) if isinstance(self._scale, Tensor) else self._scale
+
     def _z(self, r: Tensor) -> Tensor:
-        squares = (r / self._scale).square()
+        squares = (r / self._scale_for(r)).square()
         return squares if self._size == 1 else squares.unflatten(-1, (-1, self._size)).sum(-1)
 
     def cost(self, r: Tensor) -> Tensor:
         if self.is_linear:
             return r.square().sum(-1) / 2
-        return self._rho(self._z(r)).sum(-1) * self._scale * self._scale / 2
+        return self._rho(self._z(r)).sum(-1) * self._scale_for(r) ** 2 / 2
 
     def weights(self, r: Tensor) -> Tensor:
         return self._slope(self._z(r)).repeat_interleave(self._size, -1)

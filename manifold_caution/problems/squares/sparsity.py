@@ -21,7 +21,7 @@ def colour(pattern: Pattern) -> Array:
     """Colour columns so that none of one colour share a row (Curtis, Powell and Reid, 1974)."""
     columns, colours = pattern.tocsc(), np.full(pattern.shape[1], -1)
     arrays = pattern.indptr, pattern.indices, columns.indptr, columns.indices
-    kernels = import_module("...kernels.graphs", __package__)  # Numba is slow to load
+    kernels = import_module(".graphs", __package__)  # Numba is slow to load
     kernels.colour_greedily(*(a.astype(np.int64, copy=False) for a in arrays), colours)
     return colours
 

@@ -126,7 +126,9 @@ def decompose(hessian: Hessian, wanted: PerProblem) -> Spectrum | None:
             )[..., None]
         )
         asymmetry = abs(matrix - matrix.mT) * like(is_weak[..., None] & is_weak[..., None, :], axes)
-        curvatures, rotation = xp.linalg.eigh(matrix, UPLO="U")
+        # One problem's overflow would fail the whole batch.
+        hessian.failed = hessian.failed | (host((~xp.isfinite(matrix)).sum((-2, -1))) > 0)
+        curvatures, rotation = xp.linalg.eigh(xp.where(xp.isfinite(matrix), matrix, 0.0), UPLO="U")
         axes, images, shares = rotation.mT @ axes, rotation.mT @ images, rotation * rotation
         widths = (like(1 / widths**2, axes)[..., None, :] @ shares)[..., 0, :] ** -0.5
         slope_noise = noise.along(axes)

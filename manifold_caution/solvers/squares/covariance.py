@@ -30,6 +30,7 @@ class Uncertainty:
         self._objective, self._egrad = objective, here.egrad
         self._point = here.point if isinstance(here, DenseLinearization) else here.basis.point
         self._cost = objective.total(torch.as_tensor(here.residuals)).view(-1, 1, 1)
+        self._residuals = wide(torch.as_tensor(here.residuals)).view(len(self._cost), -1)
         self._error = objective.eps ** (2 / 3 if objective.is_differenced else 1)
         self._inverse: Inverse
         self._coordinates: Any
@@ -147,19 +148,31 @@ class Uncertainty:
     @cached_property
     def is_undetermined(self) -> Tensor:
         """Whether any gauge moves each entry of x."""
-        scales = self._inverse.scales
-        turning = _orthonormal(self._turning_gauges * scales)
-        moves = times(torch.cat([self._inverse.null, turning], 1) / scales, self._vectors)
-        reach = times(scales**-2, self._vectors**2)[:, 0]
-        return moves.square().sum(1) > 100 * self._error * reach
+        inverse, scales = self._inverse, self._inverse.scales
+        reach = times(scales**-2, self._vectors**2)[:, 0].sqrt()
+        null, turning = (
+            times(rows / scales, self._vectors).norm(dim=1)
+            for rows in (inverse.null, _orthonormal(self._turning_gauges * scales))
+        )
+        return (null > inverse.blur * reach) | (turning > 10 * self._error**0.5 * reach)
 
     @cached_property
     def variance(self) -> Tensor:
-        """That of a residual, as `curve_fit` estimates it."""
+        """That of a residual, as `curve_fit` estimates it.
+
+        Under a robust loss it is Huber's (1981) estimate from the loss's slope ψ, in which an
+        outlier counts for no more than it does in the fit.
+        """
+        loss, signs = self._objective.loss, seeded_normal(self._residuals, seed=0).sign()
+        with torch.enable_grad():
+            r = self._residuals.clone().requires_grad_()
+            (psi,) = torch.autograd.grad(loss.cost(r).sum(), r, create_graph=True)
+            bend = (signs * torch.autograd.grad(psi, r, signs)[0]).mean(1)
+        total = (psi.square().sum(1) * loss.weights(r).mean(1) / bend**2).view(-1, 1, 1)
         inverse = self._inverse
         gauges = torch.cat([inverse.null, self._turning_gauges], 1).any(-1).sum(-1)
         freedom = (self._objective.form.length - inverse.scales.shape[-1] + gauges).view(-1, 1, 1)
-        return torch.where(freedom > 0, 2 * self._cost / freedom, torch.inf)
+        return torch.where(freedom > 0, total.to(self._cost) / freedom, torch.inf)
 
     # The inverse.
 

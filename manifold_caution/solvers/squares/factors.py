@@ -164,4 +164,4 @@ def factor_fits(a: Any, group_of: Array) -> bool:
 
 
 def _kernels() -> Any:
-    return import_module("...kernels.graphs", __package__)  # Numba is slow to load
+    return import_module("...problems.squares.graphs", __package__)  # Numba is slow to load

@@ -35,11 +35,13 @@ class Inverse:
         slopes: Jᵀ.
         scales: The norm of each of its rows, or of their pool: (problems, 1, unknowns).
         null: Rows that are orthonormal after those scales, and span the null space, or are zero.
+        blur: The error in those rows.
     """
 
     slopes: Any
     scales: Tensor
     null: Tensor
+    blur: Tensor | float
 
     def solve(self, b: Tensor) -> Tensor:
         raise NotImplementedError
@@ -57,6 +59,8 @@ class DenseInverse(Inverse):
         scaled = torch.nn.functional.pad(slopes.mT / self.scales, (0, 0, 0, missing))
         _, values, axes = svd(torch.linalg.qr(scaled, "r").R)
         is_null = (values <= RANK_MARGIN * error * values[:, :1])[..., None]
+        gap = values.masked_fill(is_null[..., 0], torch.inf).amin(-1, True) / values[:, :1]
+        self.blur = (3 * RANK_MARGIN * error / gap).nan_to_num(0).clamp_max(10 * error**0.5)
         self._root = torch.where(is_null, 0, axes / values[..., None]) / self.scales
         self.null = (axes * is_null)[:, is_null.any(0)[:, 0]]
 
@@ -84,7 +88,7 @@ class SparseInverse(Inverse):
             if not is_null.all() or width >= count:
                 break
             width *= 4
-        self.null = (axes.mT @ block)[:, is_null]
+        self.null, self.blur = (axes.mT @ block)[:, is_null], 10 * error**0.5
         # Each refinement multiplies the shift's error by this.
         contraction = self._shift / (self._shift + values[0, ~is_null].numpy().min(initial=1))
         self._refinements = min(int(np.log(1e-6) / np.log(contraction)), MOST_REFINEMENTS)

@@ -125,7 +125,7 @@ class LevenbergMarquardt:
         """Take the step if it achieves enough of its predicted decrease, and adjust the radius."""
         here, length = self.here, np.linalg.norm(y)
         x, cost, predicted = self._trial(self.model, y)
-        if cost > here.cost and self._damping == self.model.least_damping:
+        if here.cost < cost < np.inf and self._damping == self.model.least_damping:
             x, cost = self._watchdog(x, cost, here.cost - WATCHDOG_SHARE * predicted)
         ratio = (here.cost - cost) / predicted if predicted > 0 else np.nan
         ratio = ratio if ratio > LEAST_SHARE and self.go_to(x) else 0.0

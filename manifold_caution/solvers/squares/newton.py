@@ -39,8 +39,7 @@ class Modelled(Differentiable):
         if self.variables.length > DENSE_AT_ONCE:
             if (model.scales > OUTDATED * model.norms)[model.norms > 0].any():
                 model = Model(model.here, model.workspace, 0.0)
-            self._model, self._point, self._uses = model, model.here.basis.point, 0
-            self.precondition = self._precondition
+            self.precondition = Preconditioner(objective, model)
         if objective.is_differenced:
             self.differences = SimpleNamespace(noise=0.0, errors=0 * self.diagonal)
 
@@ -57,7 +56,15 @@ class Modelled(Differentiable):
     def learn_units(self, units: np.ndarray) -> None:
         self._objective.steps.units = units
 
-    def _precondition(self, point: Point, covector: Tensor, is_shifted: bool) -> Tensor:
+
+class Preconditioner:
+    """The model's inverse, which is made again when it has gone stale."""
+
+    def __init__(self, objective: SumOfSquares, model: Model) -> None:
+        self._objective, self._model = objective, model
+        self._point, self._uses = model.here.basis.point, 0
+
+    def __call__(self, point: Point, covector: Tensor, is_shifted: bool) -> Tensor:
         if point is not self._point:
             if self._uses > STALE and (there := self._objective.linearize(point.x)).is_finite:
                 self._model = Model(there, self._model.workspace, 0.0)

@@ -103,7 +103,18 @@ class LeastSquaresResult(Result):
                 f"{self.message}"
             )
         assert self._answer is not None
-        return Uncertainty(objective, objective.at_answer(self._answer.x))
+        x, success = self._answer.x, torch.as_tensor(self.success)
+        now, then = (
+            objective.total(objective.evaluate(x)).cpu(),
+            torch.as_tensor(self.cost, dtype=torch.float64).cpu(),
+        )
+        rounding = objective.eps * torch.as_tensor(self.history.cost[0].copy())
+        if (success & ~((now - then).abs() <= objective.eps**0.25 * then + rounding)).any():
+            raise ValueError(
+                "fun no longer returns the residuals of this fit: has a variable that it reads "
+                "changed, as in a loop? Pass that in args, or read the uncertainty sooner."
+            )
+        return Uncertainty(objective, objective.at_answer(x))
 
     def _of_successes(self, values: Tensor) -> Tensor:
         """Return values that have an axis of problems as the user's, with NaN for a failure."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...manifolds.linalg import seeded_normal
 from ...problems.squares.cost import SquaresCost
 from ...problems.squares.objective import Linearization, SumOfSquares
-from ...problems.squares.products import column_norms, scaled_columns
+from ...problems.squares.products import column_norms, scaled_columns, signed_uniform
 from ...problems.variables import Variables
 from ..run import Run
 from .factors import DenseFactor, SparseSolver, upper_normal_matrix
@@ -22,6 +22,7 @@ from .levenberg_marquardt import LevenbergMarquardt
 from .model import LEAST_DAMPING, Array, Model, Workspace
 
 FIRST_DAMPING, DAMPING_FACTOR = 1e-2, 10
+NUDGE = 1e-2
 
 
 def linear_positions(variables: Variables, linear: Any) -> list[int]:
@@ -83,15 +84,31 @@ class VariableProjection(LevenbergMarquardt):
             objective.variables, unknowns.owners, unknowns.pools, linear
         )
         super().__init__(objective, run, here, workspace)
-        if (
-            run.maxiter
-            and (there := objective.linearize(self._settled(here.basis.point.x))).is_finite
-        ):
+        start = self._without_twins(here)
+        if run.maxiter and (there := objective.linearize(self._settled(start))).is_finite:
             self.move(there)
         self._damping = FIRST_DAMPING
 
+    def _without_twins(self, here: Linearization) -> Tensor:
+        """Nudge a start at which linear variables do the same, as equal rates make them do.
+
+        No gradient would ever tell them apart.
+        """
+        a, basis = here.matrix[:, self._is_linear], here.basis
+        if not isinstance(a, np.ndarray):
+            return basis.point.x
+        norms, sizes = column_norms(a), basis.magnitudes()
+        if np.linalg.matrix_rank(a / np.where(norms > 0, norms, 1), here.error**0.5) == a.shape[1]:
+            return basis.point.x
+        z = NUDGE * signed_uniform(len(sizes)) * np.where(sizes > 0, sizes, 1) * ~self._is_linear
+        return basis.point.projected_step(basis.step(z))
+
     def move(self, there: Linearization, afresh: bool = False) -> None:
         super().move(there, afresh=True)  # the scales change with the linear variables
+
+    def _is_worthwhile(self, y: Array) -> bool:
+        # No damping shortens the linear part of a step, which may be all rounding.
+        return self._damping < 1 / self.objective.eps and super()._is_worthwhile(y)
 
     def _damped_step(self) -> Array:
         self._damping = max(self._damping, self.model.least_damping)

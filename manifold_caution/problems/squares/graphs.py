@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .jit import cached
+from ...kernels.jit import cached
 
 Array = NDArray[Any]
 

@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from typing import Any, ClassVar, Literal, NamedTuple, TypeVar, cast
 
 import geoopt
+import numpy as np
 import torch
 from geoopt.utils import size2shape
 from torch import Tensor
@@ -241,9 +242,9 @@ class Manifold(geoopt.Manifold):
         """Describe the geometry to the compiled kernels, or return None if it is beyond them."""
         return None
 
-    def flat_entries(self, shape: tuple[int, ...]) -> Tensor:
+    def flat_entries(self, shape: tuple[int, ...]) -> np.ndarray:
         """Return whether each entry of a point moves freely and alone, as in flat space."""
-        return torch.zeros(shape, dtype=torch.bool, device="cpu")
+        return np.zeros(shape, dtype=bool)
 
     def parse_retraction(self, name: object) -> str:
         """Return the proper name of one of the `retractions`."""

@@ -3,6 +3,7 @@
 import math
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -90,9 +91,9 @@ class RigidMotions(Manifold):
     def retractions(self) -> dict[str, PointMap]:
         return {"qr": self.retr, "exp": self.expmap}
 
-    def flat_entries(self, shape: tuple[int, ...]) -> Tensor:
-        entries = torch.zeros(shape, dtype=torch.bool, device="cpu")
-        _shift(entries).fill_(type(self) is RigidMotions)
+    def flat_entries(self, shape: tuple[int, ...]) -> np.ndarray:
+        entries = np.zeros(shape, dtype=bool)
+        entries[..., :-1, -1] = type(self) is RigidMotions
         return entries
 
     def defect(self, x: Tensor) -> Tensor:

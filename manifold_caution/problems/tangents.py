@@ -27,8 +27,8 @@ def dimension(space: TangentSpace) -> int:
     """Return that of one point, as the trace of the projection."""
     zeros = _zeros(space)
     axes = torch.eye(zeros.shape[1], dtype=zeros.dtype, device=zeros.device)
-    trace = sum(_projected(space, zeros + axis)[:, k] for k, axis in enumerate(axes))
-    return round(float(torch.as_tensor(trace).max()))
+    diagonal = [_projected(space, zeros + axis)[:, k] for k, axis in enumerate(axes)]
+    return round(float(torch.stack(diagonal).sum(0).max()))
 
 
 def flat_places(block: Block) -> np.ndarray:

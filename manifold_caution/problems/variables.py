@@ -54,7 +54,7 @@ class Block:
         if self.is_entrywise or self.is_complex or self.manifold.is_plugged:
             return np.full(self.length, self.is_entrywise)
         point = self.shape[len(self.shape) - self.manifold.ndim :]
-        return np.tile(self.manifold.geometry.flat_entries(point).numpy().ravel(), self.points)
+        return np.tile(self.manifold.geometry.flat_entries(point).ravel(), self.points)
 
 
 class Variables:

@@ -260,7 +260,7 @@ def attach(result: Result) -> None:
     with step_settings():
         success = torch.as_tensor(result.success, device=answer.x.device)
         system = Stationarity(answer, success)
-        cost = torch.as_tensor(result[result._COST], dtype=torch.float64)
+        cost = torch.as_tensor(result[result._COST], dtype=torch.float64, device="cpu")
         with torch.enable_grad():
             conditions = system.gradient, system.values, system.lagrangian
             result._differentiate(

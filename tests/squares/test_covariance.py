@@ -151,7 +151,7 @@ def test_what_has_no_covariance_says_why():
 
 @pytest.mark.parametrize("loss", ["huber", "cauchy", "tukey"])
 def test_under_a_robust_loss_it_predicts_the_scatter_however_large_the_outliers(loss):
-    y = torch.randn(1000, 60, dtype=F64) + 1000 * (torch.arange(60) < 6)
+    y = torch.randn(1000, 60, dtype=F64) + 1000 * (torch.rand(1000, 60) < 0.1)
     result = mc.least_squares(lambda b: b - y, 0 * y[:, :1], batch=True, loss=loss, f_scale=2.5)
     assert result.stderr.mean() / result.x.std() == pytest.approx(1, abs=0.1)
 

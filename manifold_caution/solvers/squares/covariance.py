@@ -29,8 +29,9 @@ class Uncertainty:
     def __init__(self, objective: SquaresCost, here: Linearization | DenseLinearization) -> None:
         self._objective, self._egrad = objective, here.egrad
         self._point = here.point if isinstance(here, DenseLinearization) else here.basis.point
-        self._cost = objective.total(torch.as_tensor(here.residuals)).view(-1, 1, 1)
-        self._residuals = wide(torch.as_tensor(here.residuals)).view(len(self._cost), -1)
+        residuals = torch.as_tensor(here.residuals, device=self._point.x.device)
+        self._cost = objective.total(residuals).view(-1, 1, 1)
+        self._residuals = wide(residuals).view(len(self._cost), -1)
         self._error = objective.eps ** (2 / 3 if objective.is_differenced else 1)
         self._inverse: Inverse
         self._coordinates: Any

@@ -197,4 +197,6 @@ def _alternate(method: LevenbergMarquardt, run: Run) -> Outcome:
         outcome = finish(objective, method.model, run)
         if outcome.status != Status.MAX_ITERATIONS or run.nit >= run.maxiter or run.halted:
             return outcome
+        if objective.mismatch(outcome.x):  # which would make every round as slow
+            return outcome
         method.move(objective.linearize(outcome.x), afresh=True)

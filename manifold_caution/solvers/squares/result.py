@@ -103,13 +103,12 @@ class LeastSquaresResult(Result):
                 f"{self.message}"
             )
         assert self._answer is not None
-        x, success = self._answer.x, torch.as_tensor(self.success)
-        now, then = (
-            objective.total(objective.evaluate(x)).cpu(),
-            torch.as_tensor(self.cost, dtype=torch.float64).cpu(),
-        )
-        rounding = objective.eps * torch.as_tensor(self.history.cost[0].copy())
-        if (success & ~((now - then).abs() <= objective.eps**0.25 * then + rounding)).any():
+        x = self._answer.x
+        now = objective.total(objective.evaluate(x))
+        then = torch.as_tensor(self.cost, dtype=now.dtype, device=x.device)
+        rounding = objective.eps * now.new_tensor(self.history.cost[0])
+        has_changed = ~((now - then).abs() <= objective.eps**0.25 * then + rounding)
+        if (has_changed & torch.as_tensor(self.success, device=x.device)).any():
             raise ValueError(
                 "fun no longer returns the residuals of this fit: has a variable that it reads "
                 "changed, as in a loop? Pass that in args, or read the uncertainty sooner."

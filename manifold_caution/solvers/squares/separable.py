@@ -22,7 +22,8 @@ from .levenberg_marquardt import LevenbergMarquardt
 from .model import LEAST_DAMPING, Array, Model, Workspace
 
 FIRST_DAMPING, DAMPING_FACTOR = 1e-2, 10
-NUDGE = 1e-2
+NUDGE = 0.1
+"""As a share of each entry. Twins that stay much nearer tend to merge again."""
 
 
 def linear_positions(variables: Variables, linear: Any) -> list[int]:

@@ -13,7 +13,8 @@
 # coordinates of the update to keep. The ordinary cautious mask $M^{\mathrm{amb}}$ and the tangent
 # mask $M$ keep coordinate $i$ in these cases:
 #
-# $$M^{\mathrm{amb}}_i = 1 \Leftrightarrow u_i g_i > 0, \qquad M_i = 1 \Leftrightarrow u_i^\perp g_i^\perp > 0.$$
+# $$M^{\mathrm{amb}}_i = 1 \Leftrightarrow u_i g_i > 0, \qquad
+# M_i = 1 \Leftrightarrow u_i^\perp g_i^\perp > 0.$$
 #
 # ## The theorem
 #

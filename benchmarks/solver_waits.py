@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 import manifold_caution as mc
 
+from . import registration
 from .common import parser, table
 from .counting import Counter
 
@@ -74,6 +75,21 @@ def count(manifold: Any, shape: tuple[int, ...], batch: int = 0, **settings: Any
     )
 
 
+def registration_waits() -> list[int]:
+    """Return the waits so far at each evaluation of 64 registrations, and last at the end."""
+    torch.manual_seed(0)
+    points, seen, start = registration.problem(64, torch.float64)
+    device, waits = Device(), []
+
+    def misfit(motion: Any) -> Tensor:
+        waits.append(device.waits)
+        return points @ motion[0] + motion[1] - seen
+
+    with device:
+        mc.least_squares(misfit, start, (mc.Rotations(), mc.Euclidean()), batch=True)
+    return [*waits, device.waits]
+
+
 PROBLEMS: dict[str, tuple[Any, tuple[int, ...], int]] = {
     "a sphere of 1000": (mc.Sphere(), (1000,), 0),
     "Stiefel, 200 × 5": (mc.Stiefel(), (200, 5), 0),
@@ -91,6 +107,8 @@ def main() -> None:
             [name, found.evaluations, f"{found.operators:.0f}", f"{found.waits:.1f}", found.largest]
         )
     table(["problem", "evaluations", "operators each", "waits each", "most numbers read"], rows)
+    waits = registration_waits()
+    print(f"\n64 registrations by least_squares: {len(waits) - 1} evaluations, {waits[-1]} waits")
 
 
 if __name__ == "__main__":

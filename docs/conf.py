@@ -19,6 +19,7 @@ exclude_patterns = [".*", "build"]
 html_theme = "furo"
 html_title = project
 html_show_copyright = False
+html_static_path, html_css_files = ["static"], ["site.css"]
 html_math_renderer = "mathml"  # which a browser typesets by itself, with no script to fetch
 
 myst_enable_extensions = ["dollarmath"]

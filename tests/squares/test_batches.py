@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 import manifold_caution as mc
 from benchmarks.registration import kabsch, problem
+from benchmarks.solver_waits import registration_waits
 from manifold_caution.solvers.squares import lockstep
 from tests.zoo import F64, SOLVABLE
 
@@ -93,3 +94,7 @@ def test_each_problem_has_its_own_status():
 def test_residuals_without_the_axis_of_problems_are_refused():
     with pytest.raises(ValueError, match="leading axis of 3 problems"):
         mc.least_squares(lambda x: x.flatten(), torch.zeros(3, 2), batch=True)
+
+
+def test_an_iteration_waits_once_for_a_device():
+    assert np.diff(registration_waits()[3:8]).tolist() == [1] * 4

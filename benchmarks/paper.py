@@ -116,11 +116,12 @@ def main() -> None:
     arguments.add_argument("--large", action="store_true", help="10M parameters, and no data")
     arguments.add_argument("--shrink", type=int, default=1, help="to rehearse --large")
     arguments.add_argument("--size", type=int, default=1, help="multiplies the width and the steps")
-    arguments.add_argument("--device", default="cpu")
+    arguments.add_argument("--device", help="cuda for --large at its full size, and else cpu")
     arguments.add_argument(
         "--out", type=Path, default=Path("results"), help="for the runs and the plot"
     )
     options = arguments.parse_args()
+    options.device = options.device or ("cuda" if options.large and options.shrink == 1 else "cpu")
     if options.large:
         return paper_large.run(options.device, options.shrink)
     if options.data is None:

@@ -1,7 +1,11 @@
-"""The optimizers on a transformer of 10.6M parameters, at which size they can be told apart.
+"""The optimizers on a transformer with 10.6M parameters in its blocks, sized for one H100.
 
 The text is torch's own Python source, as bytes. Each optimizer runs at three rates with one seed,
-for 600 steps of 128 windows of 256 bytes. Validation picks the rate.
+for 500 steps of 128 windows of 256 bytes. Validation picks the rate.
+
+AdamP differs from AdamW only on scale-invariant weights, so its rows train a network that has them,
+and are to be compared with each other. Muon takes the blocks' matrices, and the cautious AdamW
+takes the rest.
 """
 
 import time
@@ -19,7 +23,7 @@ import manifold_caution as mc
 from .common import table
 from .networks import Transformer
 
-WIDTH, DEPTH, CONTEXT, BATCH, STEPS, BYTES = 384, 6, 256, 128, 600, 24_000_000
+WIDTH, DEPTH, CONTEXT, BATCH, STEPS, BYTES = 384, 6, 256, 128, 500, 24_000_000
 ADAM_RATES, MUON_RATES = (1e-3, 2e-3, 4e-3), (0.01, 0.02, 0.04)
 
 
@@ -28,7 +32,10 @@ def _radius(w: Tensor) -> float:
 
 
 def _adam(kind: Any, mask: str | None) -> Callable[[nn.Module, float], Any]:
-    return lambda model, lr: kind(model.parameters(), lr, (0.9, 0.95), weight_decay=0.1, mask=mask)
+    decay = 0.1 if kind is mc.AdamW else 0.0  # as in the paper
+    return lambda model, lr: kind(
+        model.parameters(), lr, (0.9, 0.95), weight_decay=decay, mask=mask
+    )
 
 
 def _muon(
@@ -36,7 +43,14 @@ def _muon(
 ) -> Callable[[nn.Module, float], Any]:
     def build(model: nn.Module, lr: float) -> Any:
         mc.constrain(model, "blocks.*.weight", lambda w: on(w) if w.ndim == 2 else None)
-        return mc.Muon(model, lr, mask=mask, adamw_lr=2e-3)
+        matrices, rest = [], []
+        for name, weight in model.named_parameters():
+            (matrices if name.startswith("blocks") and weight.ndim == 2 else rest).append(weight)
+        groups = [
+            {"params": matrices, "mask": mask},
+            {"params": rest, "use_muon": False, "lr": 2e-3},
+        ]
+        return mc.Muon(groups, lr)
 
     return build
 
@@ -45,6 +59,7 @@ ROWS = {
     "AdamW": (_adam(mc.AdamW, None), ADAM_RATES),
     "C-AdamW": (_adam(mc.AdamW, "tangent"), ADAM_RATES),
     "AdamP": (_adam(mc.AdamP, None), ADAM_RATES),
+    "C-AdamP": (_adam(mc.AdamP, "ambient"), ADAM_RATES),
     "SC-AdamP": (_adam(mc.AdamP, "tangent"), ADAM_RATES),
     "Muon": (_muon(lambda w: None), MUON_RATES),
     "C-Muon": (_muon(lambda w: None, "tangent"), MUON_RATES),
@@ -99,8 +114,15 @@ def run(device: str, shrink: int) -> None:
         found = {lr: train(name, lr, splits, shrink) for lr in rates}
         best = min(found, key=lambda lr: found[lr][0])
         tried = ", ".join(f"{losses[0]:.3f}" for losses in found.values())
+        print(f"{name}: {tried}, after {time.perf_counter() - began:.0f} s", flush=True)
         rows.append(
-            [name, tried, f"{best:g}" + " (an end)" * (best != rates[1]), f"{found[best][1]:.3f}"]
+            [
+                name,
+                "invariant" if name.endswith("AdamP") else "plain",
+                tried,
+                f"{best:g}" + " (an end)" * (best != rates[1]),
+                f"{found[best][1]:.3f}",
+            ]
         )
-    table(["optimizer", "validation loss at each rate", "best rate", "test loss"], rows)
+    table(["optimizer", "network", "validation loss at each rate", "best rate", "test loss"], rows)
     print(f"\n{time.perf_counter() - began:.0f} s")

@@ -1,9 +1,11 @@
 """The site has the manual, the tutorials and the gallery, at their places in the clone."""
 
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
+import jupytext
 from docutils import nodes
 from docutils.utils.math.latex2mathml import tex2mathml
 from sphinx import addnodes
@@ -34,6 +36,7 @@ autodoc_typehints = "none"
 autodoc_member_order = "bysource"
 autodoc_inherit_docstrings = False
 napoleon_use_ivar = True
+napoleon_attr_annotations = False
 
 
 def _typeset(translator: Any, node: nodes.Element) -> None:
@@ -43,11 +46,20 @@ def _typeset(translator: Any, node: nodes.Element) -> None:
     raise nodes.SkipNode
 
 
-def _offer_downloads(app: Any, page: str, source: list[str]) -> None:
-    if not page.startswith("docs/"):
-        name = Path(page).name
-        links = f"{{nb-download}}`a notebook <{name}.ipynb>` or {{download}}`a script <{name}.py>`"
-        source[0] += f"\n# %% [markdown]\n# Download this page as {links}.\n"
+def _offer_downloads(app: Any, page: str, template: str, context: dict, doctree: Any) -> None:
+    """Put the script and a notebook of it beside their page."""
+    if doctree is None or page.startswith("docs/"):
+        return
+    script, target = Path(app.srcdir, f"{page}.py"), Path(app.outdir, page)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    notebook = jupytext.read(script)
+    notebook.metadata = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    jupytext.write(notebook, f"{target}.ipynb")
+    shutil.copy(script, target.parent)
+    context["body"] += (
+        f'<p>Download this page as <a download href="{target.name}.ipynb">a notebook</a> or '
+        f'<a download href="{script.name}">a script</a>.</p>'
+    )
 
 
 def _link_to_api(app: Any, doctree: nodes.document) -> None:
@@ -68,6 +80,6 @@ def _write_front_door(app: Any, error: Exception | None) -> None:
 
 def setup(app: Any) -> None:
     app.add_html_math_renderer("mathml", (_typeset, None), (_typeset, None))
-    app.connect("source-read", _offer_downloads)
+    app.connect("html-page-context", _offer_downloads)
     app.connect("doctree-read", _link_to_api)
     app.connect("build-finished", _write_front_door)

@@ -37,12 +37,12 @@ def report(model: nn.Module, optimizer: ManifoldOptimizer | None = None) -> Repo
     Returns:
         For each name, a dict with these keys. A number that does not apply is NaN.
 
-        - "manifold": its `repr`.
-        - "moved": how far `constrain` moved the weight, over the norm that it had.
-        - "violation": as in `violations`.
-        - "step": how far the last step moved the weight, over the norm that it has. This and
-          "moved" are in the Frobenius norm, on any manifold.
-        - "kept": the share of coordinates that the mask kept in that step.
+        - `manifold`: its `repr`.
+        - `moved`: how far `constrain` moved the weight, over the norm that it had.
+        - `violation`: as in `violations`.
+        - `step`: how far the last step moved the weight, over the norm that it has. This and
+          `moved` are in the Frobenius norm, on any manifold.
+        - `kept`: the share of coordinates that the mask kept in that step.
     """
     fits = optimizer is None or isinstance(optimizer, ManifoldOptimizer)
     expected = "one of this package's, or another inside Cautious"

@@ -52,7 +52,7 @@ directions = {
 
 distinct = {mask: found.round(decimals=9).unique(dim=0) for mask, found in directions.items()}
 for mask, found in distinct.items():
-    print(f"{mask} mask: {len(found)} different directions")
+    print(f"Directions under the {mask} mask: {len(found)}")
 assert len(distinct["tangent"]) == 1
 assert len(distinct["ambient"]) >= 3
 

@@ -10,9 +10,9 @@
 #
 # $$d = \alpha \, (M \odot u^\perp)^\perp, \qquad w_+ = R_w(-\eta d).$$
 #
-# The factor $\alpha > 0$ makes up for the coordinates that were dropped. $R$ is a *retraction*,
-# such as $R_w(v) = (w + v) / \|w + v\|$: a smooth map from tangent vectors to the sphere, with
-# $R_w(v) = w + v + O(\|v\|^2)$.
+# The factor $\alpha$ is the number of coordinates over the number that are kept, or 1 if none is.
+# $R$ is a *retraction*, such as $R_w(v) = (w + v) / \|w + v\|$: a smooth map from tangent vectors
+# to the sphere, with $R_w(v) = w + v + O(\|v\|^2)$.
 #
 # ## The theorem
 #
@@ -29,7 +29,9 @@
 #
 # 1. By Taylor's theorem for $f \circ R_w$, there is a constant $L > 0$ such that, for small $\eta$,
 #
-#    $$f(w_+) \le f(w) - \eta s + \frac{L}{2} \eta^2 \|d\|^2, \qquad s = \langle g, d \rangle.$$
+#    $$
+#    {|f(w_+) - f(w) + \eta s|} \le \frac{L}{2} \eta^2 \|d\|^2, \qquad s = \langle g, d \rangle.
+#    $$
 #
 # 2. The projection is symmetric, so it can be moved from one side of an inner product to the other:
 #
@@ -41,7 +43,8 @@
 #    and $f(w_+) < f(w)$ for every small $\eta$ under $2s / (L \|d\|^2)$.
 #
 # The ambient mask chooses by the signs of $u_i g_i$, and so it can keep negative terms of the same
-# sum. The example below has $s < 0$. ∎
+# sum. The example below has $s = 1 - 6 - 6 < 0$, so the same bound gives $f(w_+) > f(w)$ for every
+# small $\eta$. ∎
 #
 # ## In numbers
 #
@@ -80,8 +83,9 @@ assert abs(rises["tangent"][0] / rates[0] + alpha * terms.relu().sum()) < 0.05  
 torch.testing.assert_close(masks["tangent"].step(w, -g, g, 0.1), w)
 
 # %% [markdown]
-# The first example is not rare. Here are 2000 draws, with the radial parts that momentum and a
-# constraint's pull give to updates and gradients.
+# In three dimensions, the first example is not rare. Here are 2000 draws, with the radial parts
+# that momentum and a constraint's pull give to updates and gradients. In a hundred dimensions such
+# draws almost never climb, though the ambient mask still keeps wrong coordinates.
 
 # %%
 torch.manual_seed(0)

@@ -11,6 +11,7 @@
 #
 # $$m_k = \beta m_{k-1} + (1 - \beta) g.$$
 #
+# Its entry $i$ is $m_{k,i}$.
 # At step $k$, the mask keeps coordinate $i$ if $m_{k,i}^\perp g_i^\perp > 0$. While it keeps none,
 # $w$ does not move, and so $g$ does not change.
 #
@@ -85,10 +86,11 @@ plt.show()
 # %% [markdown]
 # ## Why Adam needs the tangent gradient
 #
-# The proof needs the update to tend to a multiple of $g$. Adam's tends to $\operatorname{sign}(g)$
-# instead. On a sphere $g$ has a radial part that does not vanish at the optimum, so that is close
-# to $\pm\operatorname{sign}(w)$, whose tangent part has nothing to do with the cost. The mask can
-# then stay shut for good.
+# The proof needs the update to tend to a positive multiple of $g$. Adam's tends to
+# $\operatorname{sign}(g)$ instead.
+# On a sphere $g$ has a radial part that does not vanish at the optimum, so that is close
+# to $\pm\operatorname{sign}(w)$, whose tangent part has nothing to do with the cost. The mask is
+# then empty in most steps, and the point stalls.
 #
 # Fed $g^\perp$, Adam tends to $\operatorname{sign}(g^\perp)$, which always descends. `Cautious`
 # does that for you. Here are both, written out, on a Rayleigh quotient with a large radial

@@ -8,8 +8,8 @@
 #
 # ## The reflection
 #
-# For a point $w \ne e_1$, let $v = w - e_1$. Householder's reflection, in the mirror that is
-# perpendicular to $v$, is
+# At $w = e_1$ no reflection is needed. For any other point, let $v = w - e_1$. Householder's
+# reflection, in the mirror that is perpendicular to $v$, is
 #
 # $$H = I - \frac{2 v v^\top}{\|v\|^2}.$$
 #
@@ -120,9 +120,14 @@ check(mc.Sphere(), w, lambda v: h @ v, lambda v: h @ v)
 # ## Stiefel
 #
 # A point is an $n \times p$ matrix $X$ with $X^\top X = I$. The $p$ reflections of its QR
-# factorization make an orthogonal $Q$ whose first columns are $X$. The mask works on $Q^\top U$.
+# factorization make an orthogonal $Q$ whose first columns are $X$, up to signs that change no
+# product.
 #
-# **Proof that it stays tangent.** $U$ is tangent when $\Omega = X^\top U$ is skew. So $Q^\top U$
+# **Proposition.** For a tangent update $U$ and a tangent gradient $G$, keep the entries of
+# $Q^\top U$ that have the sign of those of $Q^\top G$. Then $Q$ times the result is tangent, and
+# descends unless it is zero.
+#
+# **Proof.** $U$ is tangent when $\Omega = X^\top U$ is skew. So $Q^\top U$
 # has $\Omega$ on top, and below it a block that is free. Entries $(i, j)$ and $(j, i)$ of $\Omega$
 # change sign together, in the update and in the gradient alike. Their products are equal, so the
 # mask keeps both or neither, and $\Omega$ stays skew. $Q$ keeps inner products, which gives descent
@@ -136,12 +141,14 @@ check(mc.Stiefel(), x, lambda v: q.T @ v, lambda v: q @ v)
 # %% [markdown]
 # ## The spectral sphere
 #
-# Where the largest singular value is simple, the one normal direction is $q v^\top$, from its left
-# and right singular vectors.
+# Where the largest singular value is simple, the one normal direction is $a b^\top$, from its left
+# and right singular vectors. Let $H_a$ swap $a$ with $e_1$, and $H_b$ swap $b$ with $e_1$.
 #
-# **Proof that it stays tangent.** Reflect $q$ to $e_1$ on the left, and $v$ to $e_1$ on the right.
-# Entry $(1, 1)$ of the result is $q^\top U v$, which is zero for a tangent $U$. Every other entry
-# is free. ∎
+# **Proposition.** Mask $H_a U H_b$ by the signs of $H_a G H_b$, and reflect back. The result is
+# tangent, and descends unless it is zero.
+#
+# **Proof.** Entry $(1, 1)$ of $H_a U H_b$ is $a^\top U b$, which is zero exactly when $U$ is
+# tangent. A mask leaves it zero. The reflections keep inner products, which gives descent. ∎
 
 # %%
 x = mc.SpectralSphere().projx(torch.randn(8, 4) / 6)

@@ -7,14 +7,17 @@
 # ## The update
 #
 # At step $t$, the weights $\theta$ have $n$ entries. Products, roots and quotients of vectors are
-# taken entry by entry, and $\epsilon = 10^{-8}$.
+# taken entry by entry, and $\epsilon = 10^{-8}$. In a model, each tensor has its own mean, clip
+# and $\tau$, while $h$, $r$ and the step's length are those of all the weights together.
 #
 # **The gradient** $g$ is centred, and then clipped at the size of a typical weight:
 #
 # $$
-# c = g - \operatorname{mean}(g), \qquad g^\star = c \, \min\left(1, \frac{\sqrt{n}
-# \operatorname{median} |\theta|}{\|c\|}\right).
+# c = g - \mathrm{mean}(g), \qquad g^\star = c \, \min\left(1, \frac{\sqrt{n}
+# \; \mathrm{median}({|\theta|})}{\|c\|}\right).
 # $$
+#
+# Centring is skipped where the mean holds over half of $\|g\|^2$.
 #
 # **The curvature** is probed every ten steps. For a vector $z$ of random signs and the Hessian $H$,
 # the mean of $z^\top H z$ is the trace of $H$. So one product gives an estimate $h$, and the
@@ -39,11 +42,14 @@
 #
 #    $$\tau \leftarrow 0.9 \tau + 0.1 \frac{\|\theta\|}{\|p\| + \epsilon}, \qquad u = \tau p.$$
 #
+#    $\tau$ starts at its first ratio, and is at most three times the present one.
+#
 # 3. After that, Nesterov's:
 #
 #    $$m \leftarrow 0.9 m + 0.1 g^\star, \qquad u = 0.9 m + g^\star.$$
 #
-# **The step.** The rate $\eta$ follows a cosine down to zero. Here $u$ first goes through
+# **The step.** The rate falls from $\eta_0$ as $\eta = \eta_0 (1 + \cos(\pi (t - 1) / T)) / 2$.
+# Here $u$ first goes through
 # [the cautious mask](2_descent.py). With the weight decay $\lambda$,
 #
 # $$
@@ -53,8 +59,8 @@
 #
 # On a manifold, $g$ and $z$ are tangent, $H$ is the Riemannian Hessian, and a retraction takes the
 # step. Then the loss is computed again on the same batch. If it has risen by over 5%, the step is
-# undone and the rate backs off. [The departures](../docs/departures.md#atlas) list our floors and
-# starting values.
+# undone and the rate backs off. [The departures](../docs/departures.md#atlas) list our floors, and
+# say which of these choices are ours.
 #
 # ## Why the radius grows with curvature
 #
@@ -62,11 +68,12 @@
 # something else. For a negative log-likelihood near its fit, the Hessian is about the mean of
 # $g_i g_i^\top$ over the examples' own gradients $g_i$, which is Fisher's identity. Taking traces,
 #
-# $$r^2 \approx \operatorname{tr} H \approx \operatorname{mean}_i \|g_i\|^2.$$
+# $$r^2 \approx \mathrm{tr}(H) \approx \mathrm{mean}_i \, \|g_i\|^2.$$
 #
-# So $r$ is the norm of a typical example's gradient, and a sharper loss has larger gradients. The
-# radius lets through any step up to that size, and so acts as a clipping threshold that sets
-# itself. That is our reading of the formula. It does not make a step safe, which is the rollback's
+# So $r$ is about the root mean square of the examples' gradients, which grows with the curvature.
+# That is our reading of the formula. It is not a safe length: multiplying the loss by 100
+# multiplies $r$ by 10, and leaves the steps of the first two phases nearly as they were. So the
+# radius stops only a step that is far too long, as in the run below, and safety is the rollback's
 # job.
 #
 # ## A run

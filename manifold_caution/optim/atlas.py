@@ -35,16 +35,21 @@ class AtlasStats(NamedTuple):
     """What Atlas did in a step."""
 
     step: int
+    """Its number, from 1."""
     phase: int
     """1 is AdaGrad with momentum, 2 the rectified step, and 3 Nesterov."""
     loss: float
+    """The loss before the step."""
     lr: float
     """The first group's rate, after the cosine schedule and the backoff."""
     trace: float
+    """The last probe's estimate of the Hessian's trace."""
     radius: float
+    """The limit on the step's length."""
     clamp: float
     """The factor by which the radius shortened the step, or 1."""
     rolled_back: bool
+    """Whether Safe-Step undid it."""
     rollbacks: int
     """How many steps have been rolled back so far."""
 

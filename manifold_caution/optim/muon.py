@@ -100,10 +100,16 @@ class Muon(RuleOptimizer):
         params: Parameters or groups, as usual, or a module, whose embeddings, gains and vectors
             then get AdamW. So does any weight of under two axes, and any group with
             `"use_muon": False`.
+        lr: The rate. On a plain weight, `adjust_lr_fn` scales it.
+        weight_decay: Decoupled, as in AdamW. It does not act on a manifold.
+        ns_coefficients: Those of the quintic that each of the `ns_steps` applies to the singular
+            values.
+        adjust_lr_fn: "original" or None for √max(1, rows / columns), or "match_rms_adamw" for
+            0.2·√max(rows, columns).
         mask: As for `CautiousManifold`, whose own mask wins. AdamW's weights get "tangent" in
             place of None, unless their group has `"use_muon": False` and a mask of its own.
-        adamw_lr: AdamW's rate, while `lr` is the greatest that it has been. It falls in proportion
-            to `lr`. A group with `"use_muon": False` has it as an "lr" of its own.
+        adamw_lr: AdamW's rate at the greatest `lr` so far, this one included. It follows `lr` in
+            proportion. A group with `"use_muon": False` has it as an "lr" of its own.
         cautious_decay: Decay only the entries where the update and the weight have one sign.
     """
 

@@ -62,6 +62,7 @@ class Run:
         method: The name of the method that has taken the latest step.
         nit: Each problem's iterations so far.
         halted: Why all problems must stop at once, if they must.
+        is_isolated: Whether the certificate found the cost strictly convex where each has ended.
         last: The best point so far, for the result of a run that is cut short.
     """
 
@@ -92,7 +93,7 @@ class Run:
         self._counts = np.zeros((2, *shape), int)
         """The evaluations and gradients by the time that each problem ended, or zero."""
         self._notes: dict[tuple[int, Status], str] = {}
-        self._is_isolated = np.zeros(shape, bool)
+        self.is_isolated = np.zeros(shape, bool)
         self._maxfev = options.maxfev(2 * self.variables.length * objective.is_differenced)
         self._started = clock()
 
@@ -144,7 +145,7 @@ class Run:
     def explain(self, verdict: Verdict, ended: PerProblem, flat: np.ndarray) -> None:
         """Keep what the certificate has found, for the messages of the problems that have ended."""
         found = verdict.findings
-        self._is_isolated = np.where(ended, found.is_convex, self._is_isolated)
+        self.is_isolated = np.where(ended, found.is_convex, self.is_isolated)
         is_partial = np.ravel(~found.is_searched)
         for problem in np.flatnonzero(ended).tolist():
             self._notes[problem, Status.CONVERGED] = STATIONARY * bool(is_partial[problem])
@@ -233,7 +234,7 @@ class Run:
         )
         facts = self.nit, nfev, njev, self.method, history, self._notes
         result = self._result_type.of(self.objective, outcome, *facts)
-        result._answer = Answer(self.objective, outcome.x, self._is_isolated)
+        result._answer = Answer(self.objective, outcome.x, self.is_isolated)
         return result
 
 

@@ -4,7 +4,7 @@ from enum import IntEnum
 
 
 class Status(IntEnum):
-    """Why a problem stopped. Only `CONVERGED` is a success."""
+    """Why a problem stopped. Only `CONVERGED` is a success. `message` has the cause and remedy."""
 
     RUNNING = -1
     CONVERGED = 0

@@ -211,3 +211,18 @@ def test_a_rate_that_has_run_off_is_a_plateau(batch):
         lambda x: x[..., :1] * (-x[..., 1:2] * t).exp() + x[..., 2:] - y, start, batch=batch
     )
     assert r.status == ([mc.Status.FLAT] if batch else mc.Status.FLAT)
+
+
+@pytest.mark.parametrize("batch", [False, True])
+@pytest.mark.parametrize("form", [np.asarray, torch.tensor])
+@pytest.mark.parametrize(
+    ("centre", "span", "degree"), [(1.7e9, 3600, 2), (1.7e9, 1e4, 2), (2000, 20, 4), (2000, 20, 5)]
+)
+def test_a_polynomial_in_a_date_is_no_free_gauge(centre, span, degree, form, batch):
+    s = np.linspace(-1, 1, 60)
+    y = s**degree + 0.01 * np.random.default_rng(0).normal(size=60)
+    design, seen = form(np.vander(centre + span * s, degree + 1).T.copy()), form(y)
+    start = form(np.zeros((2, degree + 1) if batch else degree + 1))
+    r = mc.least_squares(lambda p: p @ design - seen, start, batch=batch)
+    assert np.allclose(r.cost, np.polyfit(s, y, degree, full=True)[1] / 2, rtol=0.02)
+    assert np.allclose(r.history.cost[-1], r.cost, rtol=0.02)

@@ -24,6 +24,7 @@ from .model import Model, Workspace
 from .newton import ITERATIONS, finish, suits_newton_alone
 from .result import LeastSquaresResult
 from .separable import VariableProjection, check_linearity, linear_positions
+from .valleys import descend_valleys
 
 _FROM_SCIPY = {
     "bounds": "Pass Box(low, high) as the manifold.",
@@ -195,7 +196,13 @@ def _alternate(method: LevenbergMarquardt, run: Run) -> Outcome:
         if run.halted is not None:
             return method.outcome(run.halted)
         outcome = finish(objective, method.model, run)
-        if outcome.status != Status.MAX_ITERATIONS or run.nit >= run.maxiter or run.halted:
+        if run.nit >= run.maxiter or run.halted:
+            return outcome
+        if outcome.status in (Status.CONVERGED, Status.STALLED) and not run.is_isolated:
+            lower = descend_valleys(objective, outcome.x)
+            if lower is not outcome.x and method.go_to(lower, afresh=True):
+                continue
+        if outcome.status != Status.MAX_ITERATIONS:
             return outcome
         if objective.mismatch(outcome.x):  # which would make every round as slow
             return outcome

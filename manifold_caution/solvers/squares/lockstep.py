@@ -4,6 +4,7 @@ Each problem has its own damping, which follows Nielsen's (1999) rule. All the a
 stays on the problems' device and in their dtype.
 """
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -17,12 +18,15 @@ from ...problems.tangents import pooled
 from ..result import Outcome
 from ..run import Run
 from .separable import pools_by_columns
+from .valleys import descend_valleys
 
 FIRST_DAMPING, LEAST_DAMPING = 1e-4, 16
 """As shares of the diagonal. The second is in units of ε, and keeps a free gauge harmless."""
 NEAR, SLOW = 1e-6, 1 / 10
 """Once the predicted decrease is the first share of the cost, it must fall by the second factor in
 each step. If not, the residuals are large, and Newton's method is the quicker."""
+PATIENCE = 25
+"""After this many iterations, and at the end, look for a valley that the normal equations hide."""
 MOST_ENTRIES = 2**27
 """The most in a batch's Jacobians: a GB."""
 
@@ -66,6 +70,24 @@ def _moved(objective: BatchOfSquares, model: Model, step: Tensor) -> Tensor:
     return point.projected_step(move) if point.is_bounded else point.retract(move)
 
 
+def _has_lost_digits(normal: Tensor, eps: float) -> bool:
+    """Whether any of these normal equations has lost half of its digits."""
+    factor, failed = torch.linalg.cholesky_ex(normal)
+    pivots = factor.diagonal(dim1=1, dim2=2) ** 2 / normal.diagonal(dim1=1, dim2=2)
+    return bool(((failed > 0)[:, None] | (pivots < eps**0.5)).any())
+
+
+def _down_valleys(objective: BatchOfSquares, run: Run, here: Model) -> Model:
+    if run.halted or (lower := descend_valleys(objective, here.x)) is here.x:
+        return here
+    there = _model(objective, lower)
+    moves, step = there.cost < here.cost, (lower - here.x).norm(dim=1)
+    here = here.replaced(moves, there)
+    found = on_host(torch.stack([here.cost, here.gradient.norm(dim=1), step, moves]))
+    run.advance(here.x, found[0], found[1], found[2], found[3] > 0)
+    return here
+
+
 def fits(objective: BatchOfSquares) -> bool:
     problems, width = objective.start.shape
     return problems * width * (objective.form.length + 2 * width) <= MOST_ENTRIES
@@ -96,6 +118,7 @@ def descend(objective: BatchOfSquares, run: Run, linear: list[int]) -> Tensor:
     scales, is_active = torch.zeros_like(here.gradient), here.cost.isfinite()
     damping, growth = torch.full_like(here.cost, FIRST_DAMPING), torch.full_like(here.cost, 2)
     last, goes_on = torch.full_like(here.cost, torch.inf), len(tangents) > 0
+    rounds = itertools.count(1)
     while goes_on and run.nit.max() < run.maxiter and run.halt() is None:
         # The greatest so far, so that a variable that is losing its effect is still damped.
         scales = torch.maximum(
@@ -130,4 +153,7 @@ def descend(objective: BatchOfSquares, run: Run, linear: list[int]) -> Tensor:
         run.last, goes_on = Outcome(here.x, found[0], found[1]), found[4].any()
         if found[3].any():
             run.advance(here.x, found[0], found[1], found[2], found[3] > 0)
+        is_due = not goes_on or next(rounds) % PATIENCE == 0
+        if is_due and run.nit.max() < run.maxiter and _has_lost_digits(here.normal, eps):
+            here = _down_valleys(objective, run, here)
     return here.x

@@ -110,8 +110,8 @@ class LeastSquaresResult(Result):
         has_changed = ~((now - then).abs() <= objective.eps**0.25 * then + rounding)
         if (has_changed & torch.as_tensor(self.success, device=x.device)).any():
             raise ValueError(
-                "fun no longer returns the residuals of this fit: has a variable that it reads "
-                "changed, as in a loop? Pass that in args, or read the uncertainty sooner."
+                "fun no longer returns the residuals of this fit: has something that it reads "
+                "changed? Read the uncertainty sooner, as before an optimizer's step."
             )
         return Uncertainty(objective, objective.at_answer(x))
 

@@ -1,4 +1,4 @@
-"""Masks against methods: evaluations to bring the gradient down to 1e-6 of its first value.
+"""Masks against methods: gradients to bring the gradient down to 1e-6 of its first value.
 
 Each entry is the median over three starts. A run that has not got there in 3000 iterations counts
 as infinite, and the number of such runs follows in brackets.
@@ -28,17 +28,17 @@ def problems(seed: int) -> Iterator[Problem]:
     yield thomson(32, seed)
 
 
-def evaluations(problem: Problem, method: str, mask: str | None) -> float:
+def gradients(problem: Problem, method: str, mask: str | None) -> float:
     settings = {"tol": REDUCTION * gradient_norm(problem, problem.x0), "maxiter": 3000}
     manifold = MANIFOLDS[problem.kind]
     result = mc.minimize(
         problem.fun, problem.x0, manifold, jac=problem.jac, method=method, mask=mask, **settings
     )
-    return result.nfev if result.success else np.inf
+    return result.njev if result.success else np.inf
 
 
 def entry(starts: tuple[Problem, ...], method: str, mask: str | None) -> str:
-    counts = [evaluations(problem, method, mask) for problem in starts]
+    counts = [gradients(problem, method, mask) for problem in starts]
     failures = counts.count(np.inf)
     return f"{statistics.median(counts):.0f}" + f" ({failures})" * bool(failures)
 

@@ -42,6 +42,7 @@ napoleon_attr_annotations = False
 def _typeset(translator: Any, node: nodes.Element) -> None:
     is_block = isinstance(node, nodes.math_block)
     mathml = tex2mathml(node.astext(), as_block=is_block)
+    mathml = mathml.replace("<mo>‖", '<mo stretchy="false">‖')  # or a pair comes out uneven
     translator.body.append(f'<div class="math">{mathml}</div>' if is_block else mathml)
     raise nodes.SkipNode
 

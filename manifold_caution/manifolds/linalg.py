@@ -297,30 +297,32 @@ def portable_normal(like: Tensor, seed: int) -> Tensor:
 
 
 class Lanczos:
-    """Lanczos's method for a symmetric `operator` on the last axis.
+    """Lanczos's method for a positive semidefinite `operator` on the last axis.
 
-    The basis is not reorthogonalised. That only repeats Ritz values that have converged, and the
-    extreme ones are all that is asked for.
+    The basis is reorthogonalized. Or it would repeat a Ritz value that has converged, and the
+    copies' vectors could cancel.
     """
 
     def __init__(self, operator: Callable[[Tensor], Tensor], start: Tensor) -> None:
         self._operator, self._remainder = operator, start
-        self._basis: list[Tensor] = []
+        self._basis = start.unsqueeze(-2)[..., :0, :]
         self._diagonal: list[Tensor] = []
         self._couplings = [start.norm(dim=-1, keepdim=True)]
 
     def __len__(self) -> int:
-        return len(self._basis)
+        return len(self._diagonal)
 
     def extend(self, steps: int) -> None:
         for _ in range(steps):
             q = self._remainder / nonzero(self._couplings[-1])
             w = self._operator(q)
-            if self._basis:
-                w = torch.addcmul(w, self._basis[-1], self._couplings[-1], value=-1)
-            self._basis.append(q)
+            self._basis = torch.cat([self._basis, q.unsqueeze(-2)], -2)
             self._diagonal.append(dot(w, q, 1))
-            self._remainder = torch.addcmul(w, q, self._diagonal[-1], value=-1)
+            for _ in range(2):
+                w = w - (w.unsqueeze(-2) @ self._basis.mT @ self._basis).squeeze(-2)
+            # What is left of an invariant subspace is rounding, and may lie in the basis's span.
+            rounding = torch.finfo(w.dtype).eps * torch.cat(self._diagonal, -1).amax(-1, True)
+            self._remainder = w * (w.norm(dim=-1, keepdim=True) > rounding)
             self._couplings.append(torch.linalg.vector_norm(self._remainder, dim=-1, keepdim=True))
 
     def projected(self) -> Tensor:
@@ -332,7 +334,7 @@ class Lanczos:
         """Return a Ritz value (0 is the least, −1 the greatest), its vector and its residual."""
         values, vectors = eigh(self.projected())
         weights = vectors[..., index]
-        vector = (weights.unsqueeze(-2) @ torch.stack(self._basis, -2)).squeeze(-2)
+        vector = (weights.unsqueeze(-2) @ self._basis).squeeze(-2)
         length = nonzero(vector.norm(dim=-1))
         residual = self._couplings[-1][..., 0] * weights[..., -1].abs() / length
         return values[..., index], vector / length.unsqueeze(-1), residual

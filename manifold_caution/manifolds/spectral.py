@@ -19,8 +19,12 @@ from .spectral_steps import TIE_WIDTH, RescaledSteps, SphereSteps, steps_by_prod
 DENSE_SIDE = 128
 """Up to this shorter side, a full eigendecomposition is as quick as Lanczos's method."""
 
-RESIDUAL = 5e-4
-"""The relative residual, in XᵀX, at which a leading singular vector is accepted."""
+RESIDUAL = 1e-6
+"""The relative residual, in XᵀX, at which Lanczos's vector is accepted. With a larger one it is now
+and then the second singular vector."""
+
+STALE = 1e-3
+"""A remembered vector with a larger residual belongs to another matrix."""
 
 
 def _nearest(y: Tensor, radius: Tensor | float) -> Tensor:
@@ -131,7 +135,7 @@ class SpectralSphereSpace(SpectralCone):
 
 
 class RescaledSpace(SpectralSphereSpace):
-    """Steps that need only the leading singular pair, warm-started from "singular_vector"."""
+    """Steps that need only the leading singular pair, which "singular_vector" remembers."""
 
     is_smooth = True
 
@@ -141,7 +145,7 @@ class RescaledSpace(SpectralSphereSpace):
         radius = self.manifold.radius or self.memory.get("radius")
         # The retraction that led here left its vector, unless x has been changed since.
         if v is None or radius is None or not _is_fixed(a / radius, v):
-            v = self.memory["singular_vector"] = _top_eigenvector(a, v)
+            v = self.memory["singular_vector"] = _top_eigenvector(a)
         q = unit((a @ v.unsqueeze(-1)).squeeze(-1), 1)
         return (v, q) if is_wide(self.x) else (q, v)
 
@@ -157,7 +161,7 @@ class RescaledSpace(SpectralSphereSpace):
 
     def retract(self, v: Tensor) -> Tensor:
         y, radius = unit(self.x + v, 2), self.radius  # or the square of a long step would overflow
-        top = _top_eigenvector(tall(y), self.memory.get("singular_vector"))
+        top = _top_eigenvector(tall(y))
         self.memory["singular_vector"] = top
         return y * (radius / (tall(y) @ top.unsqueeze(-1)).norm(dim=-2, keepdim=True))
 
@@ -248,18 +252,18 @@ def _gram_times(a: Tensor, v: Tensor) -> Tensor:
 
 def _is_fixed(a: Tensor, v: Tensor) -> bool:
     """Return whether `v` is a right singular vector of `a` for the singular value 1."""
-    return bool(((_gram_times(a, v) - v).norm(dim=-1) <= 2 * RESIDUAL).all())
+    return bool(((_gram_times(a, v) - v).norm(dim=-1) <= STALE).all())
 
 
-def _top_eigenvector(a: Tensor, start: Tensor | None) -> Tensor:
+def _top_eigenvector(a: Tensor) -> Tensor:
     """Return the leading right singular vector of the tall matrix `a`."""
     a, side = a.detach(), a.shape[-1]
     if side <= DENSE_SIDE:
         return eigh(a.mT @ a)[1][..., -1].contiguous()
-    # The last vector alone could miss a singular value that has overtaken its own.
-    noise = unit(portable_normal(a[..., 0, :], seed=0), 1)
-    lanczos = Lanczos(lambda v: _gram_times(a, v), noise if start is None else start + noise / 2)
-    lanczos.extend(16 if start is not None else 56)
+    # A tangent step leaves the last vector a singular one, so a search from there would end at it
+    # though another value had overtaken its own.
+    lanczos = Lanczos(lambda v: _gram_times(a, v), portable_normal(a[..., 0, :], seed=0))
+    lanczos.extend(16)
     while True:
         lanczos.extend(8)
         value, vector, residual = lanczos.ritz(-1)

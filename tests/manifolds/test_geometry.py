@@ -99,11 +99,21 @@ def test_tangent_cone_in_a_batch_of_unequal_clusters():
 
 
 @pytest.mark.parametrize("shape", [(200, 150), (2, 140, 160)])
-def test_rescale_finds_the_largest_singular_value_without_a_warm_start(shape):
+def test_rescale_finds_the_largest_singular_value_of_a_large_matrix(shape):
     m, x = mc.CautiousManifold(mc.SpectralSphere(), retraction="rescale"), torch.randn(shape)
     assert_close(
         m.retr(x, 0 * x), x / torch.linalg.matrix_norm(x, 2, keepdim=True), rtol=1e-4, atol=0
     )
+
+
+@pytest.mark.parametrize("real", [torch.float32, F64])
+def test_rescale_takes_large_matrices_with_few_distinct_singular_values(real):
+    m, spike = mc.CautiousManifold(mc.SpectralSphere(), retraction="rescale"), torch.zeros(200, 150)
+    spike[2, 3] = 1
+    low = [torch.randn(200, rank) @ torch.randn(rank, 150) for rank in (1, 2, 20)]
+    x = torch.stack([spike, torch.eye(200, 150), torch.ones(200, 150), *low]).to(real)
+    for given in (x, *x):
+        assert (torch.linalg.matrix_norm(m.retr(given, 0 * given), 2) - 1).abs().max() < 1e-5
 
 
 @pytest.mark.parametrize("scale", [1e-30, 1e30])

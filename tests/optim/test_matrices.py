@@ -98,6 +98,17 @@ def test_muon_takes_few_launches_on_gpt2_and_no_more_memory_on_a_deeper_model(na
     assert 1e8 < deep.peak < 1e9
 
 
+@pytest.mark.parametrize("third", [0.0, 0.1, 0.98])
+def test_rescale_notices_a_singular_value_that_overtakes_the_largest(third):
+    values = torch.cat([torch.tensor([1.0, 0.99]), torch.linspace(third, 0, 198)])
+    for _ in range(50):
+        frame = torch.linalg.qr(torch.randn(200, 200)).Q
+        memory = {"singular_vector": frame[:, 0]}
+        space = mc.SpectralSphere().at(frame * values @ frame.T, "rescale", memory)
+        y = space.retract(0.015 * frame[:, 1].outer(frame[:, 1]))
+        assert abs(torch.linalg.matrix_norm(y, 2) - 1) < 1e-4
+
+
 def test_under_rescale_constrain_keeps_the_shape_of_the_spectrum():
     model = nn.Linear(6, 5)
     before = 10 * model.weight.data

@@ -232,6 +232,14 @@ def test_a_pose_graph_with_a_free_gauge_and_no_noise(real, error):
     assert distance(r.x[1].double(), truth[1]) < error
 
 
+def test_a_long_chain_ends_though_its_hessian_is_indefinite_near_the_answer():
+    graph = chain(10_000, seed=3)
+    r = mc.least_squares(graph.residuals, graph.odometry(), MANIFOLDS, maxiter=300)
+    local = mc.least_squares(graph.local_residuals, graph.odometry(), MANIFOLDS)
+    assert r.success
+    assert r.cost == pytest.approx(local.cost, rel=1e-9)
+
+
 @pytest.mark.parametrize("name", OPTIMA)
 def test_pose_graphs_reach_their_optima(data, name):
     graph = pose_graph_files.read(data / "pose_graphs" / f"{name}.g2o")

@@ -11,7 +11,8 @@ from .products import Hessian
 
 FLAT_SHARE = 1e-3
 """A direction that leads to the boundary is left for the next step if it holds less than this share
-of the gradient. It may be a symmetry, along which a long move would only undo the rest."""
+of the gradient. It may be a symmetry, along which a long move would only undo the rest. The
+first direction is always taken, or there would be no step."""
 
 
 class Step(NamedTuple):
@@ -73,7 +74,8 @@ def truncated_cg(
         is_still = ~active | (drift > most_drift)
         if some(leaves | is_still):
             to_boundary = np.copysign(np.sqrt(overlap * overlap + abs(room)), -slope) - overlap
-            is_still = is_still | leaves & ((abs(slope) < FLAT_SHARE * first) | (radius == np.inf))
+            can_wait = (abs(slope) < FLAT_SHARE * first) & (count > 1)
+            is_still = is_still | leaves & (can_wait | (radius == np.inf))
             t = where(is_still, 0.0, where(leaves, to_boundary, t))
             is_inside = is_inside & ~(leaves & ~is_still)
             active = active & ~leaves & ~is_still

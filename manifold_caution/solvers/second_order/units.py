@@ -183,6 +183,8 @@ def imbalance(
         others = norm(squares * chart.curved) / (d.shape[-1] - len(index)) ** 0.5
         typical = np.where(others[..., None] > 0, others[..., None], typical)
     factors = np.sqrt(typical / rows)
-    if not some(abs(np.log(factors[rows > 0])) > np.log(SPREAD if is_first else 10) / 2):
+    # By chance, the least of n estimates from k probes is too small by about n^(1/k).
+    spread = SPREAD if is_first else max(10, 4 * len(index) ** (1 / PROBES))
+    if not some(abs(np.log(factors[rows > 0])) > np.log(spread) / 2):
         return None
     return np.where(np.isfinite(factors), factors, 1.0)

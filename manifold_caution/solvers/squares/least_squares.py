@@ -206,4 +206,5 @@ def _alternate(method: LevenbergMarquardt, run: Run) -> Outcome:
             return outcome
         if objective.mismatch(outcome.x):  # which would make every round as slow
             return outcome
+        method.hands_over_early = False
         method.move(objective.linearize(outcome.x), afresh=True)

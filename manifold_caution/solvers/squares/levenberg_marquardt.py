@@ -24,7 +24,8 @@ MOST_DAMPINGS = 10
 """The most values of λ to try for one step. Newton's method seldom needs three."""
 NEAR, NEGLIGIBLE = 1e-2, 1e-7
 """Newton's method takes over when the predicted decrease is this share of the cost. The first is
-for an undamped step, if autograd makes Newton's steps the cheaper ones."""
+for an undamped step, if autograd makes Newton's steps the cheaper ones
+and they have not failed yet."""
 
 
 class LevenbergMarquardt:
@@ -34,7 +35,7 @@ class LevenbergMarquardt:
         self, objective: SumOfSquares, run: Run, here: Linearization, workspace: Workspace
     ) -> None:
         self.objective, self.run, self.here = objective, run, here
-        self._workspace = workspace
+        self._workspace, self.hands_over_early = workspace, objective.has_hessian
         self.model, self._damping = Model(here, self._workspace, 0.0), 0.0
         self._radius = self._size() or np.sqrt(2 * here.cost)
         self._norm = here.basis.point.gradient_norm(here.egrad)
@@ -72,7 +73,7 @@ class LevenbergMarquardt:
             self._try(y)
 
     def _is_worthwhile(self, y: Array) -> bool:
-        is_near = self.objective.has_hessian and self._damping == self.model.least_damping
+        is_near = self.hands_over_early and self._damping == self.model.least_damping
         if not self.model.decrease(y) > (NEAR if is_near else NEGLIGIBLE) * self.here.cost:
             return False
         sizes = self.model.scales * self.here.basis.magnitudes()

@@ -14,7 +14,6 @@ import scipy.sparse.linalg
 import torch
 from threadpoolctl import threadpool_limits
 
-from manifold_caution.problems.squares.losses import Loss
 from manifold_caution.problems.squares.objective import SumOfSquares
 from manifold_caution.problems.variables import Variables
 
@@ -27,7 +26,7 @@ from .pose_graphs import LARGE
 def seconds(path: Path) -> dict[str, float]:
     graph = read(path)
     variables = Variables(graph.odometry(), MANIFOLDS, batch=False)
-    objective = SumOfSquares(graph.residuals, variables, (), None, None, Loss("linear", 1))
+    objective = SumOfSquares(graph.residuals, variables, (), None, ("linear", 1, 0), None)
     jacobian = objective.linearize(objective.start).matrix
     n = jacobian.shape[1]
     normal = (jacobian.T @ jacobian + 1e-6 * scipy.sparse.eye_array(n)).tocsc()

@@ -322,8 +322,10 @@ class Lanczos:
                 w = w - (w.unsqueeze(-2) @ self._basis.mT @ self._basis).squeeze(-2)
             # What is left of an invariant subspace is rounding, and may lie in the basis's span.
             rounding = torch.finfo(w.dtype).eps * torch.cat(self._diagonal, -1).amax(-1, True)
-            self._remainder = w * (w.norm(dim=-1, keepdim=True) > rounding)
-            self._couplings.append(torch.linalg.vector_norm(self._remainder, dim=-1, keepdim=True))
+            size = w.norm(dim=-1, keepdim=True)
+            is_new = size > rounding
+            self._remainder = w * is_new
+            self._couplings.append(size * is_new)
 
     def projected(self) -> Tensor:
         """Return the lower triangle of the operator in the basis."""

@@ -97,6 +97,15 @@ class Tangents:
                 by_points.diagonal(dim1=0, dim2=-2).copy_(found.movedim(-2, 0).mT)
         return rows
 
+    def rows_on_face(self, point: Point, egrad: Tensor, holds_boxes: bool) -> Tensor:
+        """Return the `rows`, less their moves across the bounds that the gradient presses."""
+        rows = self.rows(point)
+        for k, owner in enumerate(self.owners.tolist()):
+            block = point.variables.blocks[owner]
+            if point.is_bounded and not block.is_flat and (holds_boxes or not block.is_box):
+                rows[k] = point.face(rows[k], egrad)
+        return rows
+
 
 def pooled(squares: Tensor, pools: Tensor) -> Tensor:
     """Give each number along the last axis the mean of its pool."""

@@ -156,7 +156,7 @@ class Result:
         return self[name] if name in self.keys() else default
 
     def keys(self) -> list[str]:
-        return [*(name for name in vars(self) if not name.startswith(("_", "stderr"))), *self._LAZY]
+        return [*(name for name in vars(self) if not name.startswith("_")), *self._LAZY]
 
     def values(self) -> list[Any]:
         return [self[name] for name in self]

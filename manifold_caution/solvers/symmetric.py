@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..manifolds.linalg import eigh, nonzero, seeded_normal, sym
+from ..manifolds.linalg import dot, eigh, nonzero, seeded_normal, sym
 from ..problems.point import wide
 from ..problems.tangents import pooled
 
@@ -19,10 +19,6 @@ BALANCINGS, PROBES = 12, 4
 """Each of Ruiz's rounds halves the logarithm of the rows' spread."""
 STEPS_PER_UNKNOWN, LEAST_STEPS = 10, 1000
 """Rounding makes Lanczos's method take more steps than the system has unknowns."""
-
-
-def _dot(a: Tensor, b: Tensor) -> Tensor:
-    return (a * b).sum(-1, keepdim=True)
 
 
 def _balanced(row_squares: Operator, like: Tensor, pools: np.ndarray) -> Tensor:
@@ -96,7 +92,7 @@ def _minres(times: Operator, b: Tensor, precondition: Operator) -> tuple[Tensor,
     """Paige and Saunders's (1975) method: Lanczos's recurrence, and a QR of its tridiagonal."""
     eps = torch.finfo(b.dtype).eps
     r, z = b, precondition(b)
-    beta = first = residual = _dot(r, z).abs().sqrt()
+    beta = first = residual = dot(r, z, 1).abs().sqrt()
     x = u_before = w = w_before = torch.zeros_like(b)
     zero, is_active = torch.zeros_like(beta), beta > 0
     cosine, sine, next_above, next_far, norm = zero - 1, zero, zero, zero, zero
@@ -105,9 +101,9 @@ def _minres(times: Operator, b: Tensor, precondition: Operator) -> tuple[Tensor,
             break
         u, v = ((part / beta).where(is_active, 0) for part in (r, z))
         r = times(v) - beta * u_before
-        alpha = _dot(v, r)
+        alpha = dot(v, r, 1)
         r, u_before = r - alpha * u, u
-        beta = _dot(r, z := precondition(r)).abs().sqrt()
+        beta = dot(r, z := precondition(r), 1).abs().sqrt()
         # The last rotation, applied to the new column.
         above, far = cosine * next_above + sine * alpha, next_far
         diagonal = sine * next_above - cosine * alpha

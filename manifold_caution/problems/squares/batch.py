@@ -66,17 +66,14 @@ class BatchOfSquares(SquaresCost):
     def linearize(self, x: Tensor, holds_boxes: bool = True) -> DenseLinearization:
         """A bound that the gradient presses gives its unknown a row of zeros."""
         self.njev += 1
-        point, variables = Point(self.variables, x), self.variables
-        derive = self._from_matrix if self._has_products is False else self._derive
-        residuals, weights, egrad, product = derive(x)
-        if derive == self._derive and not self._has_products:
-            residuals, weights, egrad, product = self._from_matrix(x)
-        rows = self.tangents.rows(point)
+        point = Point(self.variables, x)
+        derived = None if self._has_products is False else self._derive(x)  # which tests them
+        residuals, weights, egrad, product = (
+            derived if derived and self._has_products else self._from_matrix(x)
+        )
+        rows = self.tangents.rows_on_face(point, egrad, holds_boxes)
         slopes = residuals.new_empty(len(x), len(rows), residuals.shape[1])
         for k, owner in enumerate(self.tangents.owners.tolist()):
-            block = variables.blocks[owner]
-            if point.is_bounded and not block.is_flat and (holds_boxes or not block.is_box):
-                rows[k] = point.face(rows[k], egrad)
             slopes[:, k] = product(point.vector(rows[k]), owner)
         rows, pools = rows.transpose(0, 1), self.tangents.pools
         return DenseLinearization(point, residuals, weights, egrad, rows, slopes, pools)

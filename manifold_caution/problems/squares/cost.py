@@ -25,9 +25,7 @@ class SquaresCost(Objective):
         fits = jac is None or isinstance(jac, str) or callable(jac)
         require(fits, "jac", jac, 'a function, "2-point", "3-point" or None')
         self.is_derived = jac is None and not variables.numpy
-        super().__init__(
-            fun, variables, tuple(args) if isinstance(args, list) else args, jac=not self.is_derived
-        )
+        super().__init__(fun, variables, args, jac=not self.is_derived)
         if isinstance(jac, str):
             choose("jac", jac, SCHEMES)
         self.jac = jac if callable(jac) else None

@@ -63,10 +63,9 @@ class PartLoss:
 
     def __init__(self, loss: Any, scale: Any, size: int) -> None:
         """An observation has `size` real entries."""
-        self.is_linear = not callable(loss) and choose("loss", loss, LOSSES) == "linear"
-        self._rho, self._slope = (
-            _from_scipy(loss) if callable(loss) else LOSSES[choose("loss", loss, LOSSES)]
-        )
+        name = None if callable(loss) else choose("loss", loss, LOSSES)
+        self.is_linear = name == "linear"
+        self._rho, self._slope = _from_scipy(loss) if name is None else LOSSES[name]
         number = scale.item() if getattr(scale, "ndim", None) == 0 else scale
         fits = isinstance(number, Real) and 0 < float(number) < math.inf
         require(fits, "f_scale", scale, "a positive number")

@@ -69,11 +69,7 @@ class Uncertainty:
                 "residual depends on a few small points, or on entries of flat variables."
             )
         tangents = Tangents(point)
-        rows = tangents.rows(point)
-        for k, owner in enumerate(tangents.owners.tolist()):
-            if point.is_bounded and not blocks[owner].is_entrywise:
-                rows[k] = point.face(rows[k], here.egrad)
-        self._set_rows(rows)
+        self._set_rows(tangents.rows_on_face(point, here.egrad, holds_boxes=False))
         jacobian = here.ambient_jacobian() @ on_host(self._vectors[0]).T * roots[:, None]
         slopes = torch.from_numpy(jacobian.T)[None].to(self._vectors)
         self._inverse = DenseInverse(slopes, tangents.pools, self._error)

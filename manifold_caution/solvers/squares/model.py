@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse.linalg
+import torch
 from torch import Tensor
 
 from ...problems.point import on_host
@@ -17,6 +18,7 @@ from ...problems.squares.objective import (
 )
 from ...problems.squares.products import column_norms, scaled_columns, signed_uniform
 from ...problems.squares.sparsity import without_rows
+from ...problems.tangents import pooled
 from .factors import (
     DenseFactor,
     DiagonalFactor,
@@ -53,11 +55,6 @@ class Workspace:
         """1 for each unknown that the damping acts on, and 0 for any other."""
         self._solver, self._fits, self._entries_counted = SparseSolver(), False, 0
 
-    def pooled(self, norms: Array) -> Array:
-        """Give all the unknowns of a point one norm, since its basis is arbitrary."""
-        pools = self.pools
-        return np.sqrt(np.bincount(pools, norms**2)[pools] / np.bincount(pools)[pools])
-
     def factor(self, a: Any, r: Array, error: float, eps: float) -> Any:
         if isinstance(a, np.ndarray):
             error = max(error, eps * np.sqrt(max(a.shape)))  # QR's own rounding
@@ -86,7 +83,7 @@ class Model:
 
     def __init__(self, here: Linearization, workspace: Workspace, greatest_norms: Any) -> None:
         self.here, self.workspace, self._roots = here, workspace, np.sqrt(here.weights)
-        matrix, self._wide = here.matrix, None
+        matrix = here.matrix
         count = matrix.shape[1]
         small = count <= FEW_UNKNOWNS and count * matrix.shape[0] <= MOST_DENSE
         if not isinstance(matrix, np.ndarray) and (
@@ -98,7 +95,8 @@ class Model:
             rng, seen = np.random.default_rng(0), self._roots * here.omitted
             samples = (rng.choice((-1, 1), len(seen)) * seen for _ in range(NORM_SAMPLES))
             squares += sum(here.products.adjoint(u) ** 2 for u in samples) / NORM_SAMPLES
-        self.norms = workspace.pooled(np.sqrt(squares))
+        # The unknowns of a point share one norm, since its basis is arbitrary.
+        self.norms = pooled(*map(torch.from_numpy, (squares, workspace.pools))).sqrt().numpy()
         self.greatest_norms = np.maximum(greatest_norms, self.norms)
         self.scales = np.where(self.greatest_norms > 0, self.greatest_norms, 1.0)
 

@@ -154,13 +154,17 @@ class LeastSquaresResult(Result):
             )
         return found.numpy() if variables.numpy else found
 
-    @cached_property
+    @property
     def stderr(self) -> Any:
         """The standard error of each entry, in the form of `x`, scaled as `covariance` is.
 
         It is infinite for an entry that the data do not determine. A complex entry has those of its
         real and imaginary parts.
         """
+        return self._stderr
+
+    @cached_property
+    def _stderr(self) -> Any:
         with step_settings(), np.errstate(all="ignore"):
             variances = self._uncertainty.variances()
             variances = _scaled(variances, self._uncertainty.variance[:, 0])
